@@ -42,11 +42,6 @@ def _identity(model: Model) -> dict[str, object]:
     }
 
 
-def _holders_of_copies(model: Model) -> object:
-    """Returns the communicator of the ranks that have a copy of the head, if there are several."""
-    return None if model.sharded else model.ranks.connect()
-
-
 def save(folder: Path, model: Model, step: int) -> None:
     """Replaces the checkpoint, atomically. Every rank must call it."""
     arrays = {name: p.data().asnumpy() for name, p in _other_parameters(model).items()}
@@ -55,20 +50,13 @@ def save(folder: Path, model: Model, step: int) -> None:
     extra = io.BytesIO()
     np.savez(extra, identity=json.dumps(_identity(model)), **arrays)
     distributed.save_checkpoint(
-        folder,
-        model.head,
-        model.head_trainer,
-        step=step,
-        extra=extra.getvalue(),
-        comm=_holders_of_copies(model),
+        folder, model.head, model.head_trainer, step=step, extra=extra.getvalue()
     )
 
 
 def restore(folder: Path, model: Model) -> int:
     """Loads the checkpoint, and returns how many steps it has done. Every rank must call it."""
-    checkpoint = distributed.load_checkpoint(
-        folder, model.head, model.head_trainer, comm=_holders_of_copies(model)
-    )
+    checkpoint = distributed.load_checkpoint(folder, model.head, model.head_trainer)
     try:
         arrays = dict(np.load(io.BytesIO(checkpoint.extra)))
         saved = json.loads(arrays.pop("identity").item())

@@ -56,7 +56,7 @@ class Settings:
 class Model:
     """The backbone and the head, each with its trainer. The head is needed only while training.
 
-    Each rank has a copy of the backbone, and either a shard or a copy of the head.
+    Each rank has a copy of the backbone, and a shard of the head.
     """
 
     def __init__(self, faces: TrainingSet, settings: Settings, ranks: Ranks) -> None:
@@ -65,7 +65,7 @@ class Model:
         self.backbone = make_backbone()
         self.backbone.initialize(mx.init.Xavier())
         self.backbone(mx.nd.zeros((1, 1, HEIGHT, WIDTH)))  # Makes the deferred parameters.
-        self.head = make_head(settings.head, faces, settings.sample_rate, shard=ranks.count > 1)
+        self.head = make_head(settings.head, faces, settings.sample_rate, ranks.connect())
         self.head.initialize(mx.init.Xavier())
         for block in (self.backbone, self.head):
             block.hybridize(static_alloc=True, static_shape=True)
@@ -73,10 +73,6 @@ class Model:
             mx.gluon.Trainer(block.collect_params(), "sgd", {"momentum": 0.9, "wd": 5e-4})
             for block in (self.backbone, self.head)
         )
-        self.sharded = isinstance(self.head, distributed.ShardedMarginSoftmax)
-        of_head = [] if self.sharded else list(self.head.collect_params().values())
-        self._copied = [*self.backbone.collect_params().values(), *of_head]
-        self._head_state = [parameter for parameter in of_head if parameter.grad_req == "null"]
 
     def train_step(self, step: int, steps: int) -> tuple[float, float]:
         """Learns from a batch on each rank. Returns the mean loss and accuracy of this rank's."""
@@ -89,9 +85,7 @@ class Model:
             loss, pred = self.head(self.backbone(images), mx.nd.array(batch.labels, dtype="int32"))
         loss.backward()
         if self.ranks.count > 1:
-            distributed.sum_gradients(self._copied)
-            if self._head_state:  # All ranks must train with the statistics that rank 0 saves.
-                distributed.broadcast_parameters(self._head_state)
+            distributed.sum_gradients(self.backbone.collect_params())
         for trainer in (self.backbone_trainer, self.head_trainer):
             trainer.set_learning_rate(0.01 * (1 + math.cos(math.pi * step / steps)) / 2)
             trainer.step(BATCH_SIZE * self.ranks.count)

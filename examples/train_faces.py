@@ -41,11 +41,6 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.error("--steps and --checkpoint-every must be at least 1, and --seed in [0, 2**31)")
     if not 0 < args.sample_rate <= 1:
         parser.error(f"--sample-rate must be in (0, 1], got {args.sample_rate}")
-    if args.sample_rate < 1 and args.head not in face_heads.PLAIN:
-        parser.error(
-            f"--sample-rate needs a head with one margin for all samples "
-            f"({', '.join(face_heads.PLAIN)}), got --head {args.head}"
-        )
     return args
 
 

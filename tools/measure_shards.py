@@ -21,7 +21,7 @@ from typing import Any
 from benchmark.worker import resident_bytes
 
 MIB = 1 << 20
-SUMMARY = 12  # The float64 numbers that sum up a row.
+SUMMARY = 3  # The float64 numbers that sum up a row.
 STATES = {"sgd": 1, "adam": 2}
 STEPS = 3
 MEMORY_TOLERANCE = 0.1
@@ -42,7 +42,7 @@ class Job:
     def traffic(self) -> int:
         """Returns the bytes of arrays that a rank sends in a step."""
         own = self.batch // self.ranks
-        to_all = (self.ranks - 1) * own * (4 * self.dim + 8 + 8 * (SUMMARY + 1))
+        to_all = (self.ranks - 1) * own * (4 * self.dim + 8 + 8 * SUMMARY)
         return to_all + (self.batch - own) * (4 * self.dim + 8 * SUMMARY)
 
     def memory(self) -> int:
@@ -82,7 +82,7 @@ def run_rank(job: Job) -> None:
         head.initialize()
         settings = {"momentum": 0.9} if job.optimizer == "sgd" else {}
         trainer = mx.gluon.Trainer(head.collect_params(), job.optimizer, settings)
-        link: Any = head._exchange.link
+        link: Any = head._centres.exchange.link
         real, link.comm = link.comm, CountingComm(link.comm)
         for _ in range(STEPS):
             data = mx.nd.random.normal(shape=(job.batch // job.ranks, job.dim))

@@ -15,6 +15,7 @@ from . import _host  # noqa: F401  It must run before MXNet is imported.
 import mxnet as mx
 
 from ._invoke import operator_function
+from ._keywords import check_keywords_from_now_on
 
 try:
     VERSION = importlib.metadata.version("mxop_ext")
@@ -47,6 +48,7 @@ def load() -> None:
     # mx.library.load copies all of mx.nd.op over mx.nd, down to __name__ and __spec__, and likewise
     # for mx.sym. Importing a plugin should only add to them.
     before = [(module, dict(vars(module))) for module in (mx.nd, mx.sym)]
+    check_keywords_from_now_on()
     try:
         mx.library.load(path, verbose=False)
     except mx.MXNetError as error:

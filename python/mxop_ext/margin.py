@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from ._invoke import Array, invoke, kind_of
 
 Fallback = Literal["monotone", "linear", "easy", "none", "clip"]
+MarginGradient = Literal["exact", "straight"]
+Reduction = Literal["none", "mean", "sum"]
 Precision = Literal["float32", "bfloat16"]
 
 
@@ -119,6 +121,18 @@ def l_softmax(
     )
 
 
+def split_margins(m2: Any, m3: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns an operator's inputs and its options, for margins that are numbers or arrays."""
+    inputs: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    for key, value in {"m2": m2, "m3": m3}.items():
+        if kind_of(value) is not None or getattr(value, "ndim", 0) > 0:
+            inputs[f"sample_{key}"], options[f"use_sample_{key}"] = value, True
+        else:
+            options[key] = value
+    return inputs, options
+
+
 def margin_softmax_loss(
     data: Array,
     weight: Array | None = None,
@@ -135,6 +149,11 @@ def margin_softmax_loss(
     label_smoothing: float = 0.0,
     sub_centers: int = 1,
     precision: Precision = "float32",
+    margin_gradient: MarginGradient = "exact",
+    interclass_threshold: float | None = None,
+    hard_above: Array | None = None,
+    hard_shift: Array | None = None,
+    reduction: Reduction = "none",
     name: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """Returns each sample's cross-entropy under a margin softmax, of shape (N,).
@@ -163,6 +182,14 @@ def margin_softmax_loss(
         sub_centers: The number of adjacent rows of ``weight`` for each class. The nearest counts.
         precision: "bfloat16" rounds the operands of the matrix products, which is faster on
             hardware that has the type. Lengths, sums and the target's angle are not rounded.
+        margin_gradient: "straight" takes the margin for a constant shift of the target's cosine.
+            Arrays of margins then get a zero gradient.
+        interclass_threshold: Another class's cosine above this counts as 0, and gets no gradient.
+        hard_above: With ``hard_shift``, an array of shape (N,) and of the loss's type. Another
+            class's cosine ``c`` above it counts as ``c * (hard_shift + c)``, as in CurricularFace.
+        hard_shift: Such an array too. Neither gets a gradient.
+        reduction: "sum" returns the sum of the losses, and "mean" their mean over the rows that are
+            not ignored, or 0 if there are none.
         name: The name of the symbol.
 
     Example:
@@ -173,13 +200,13 @@ def margin_softmax_loss(
         >>> print(f"{loss.asscalar():.1f} {pred.asscalar():.0f}")
         35.2 1
     """
-    inputs: dict[str, object] = {"data": data, "weight": weight, "label": label}
-    margins: dict[str, object] = {}
-    for key, value in {"m2": m2, "m3": m3}.items():
-        if kind_of(value) is not None or getattr(value, "ndim", 0) > 0:
-            inputs[f"sample_{key}"], margins[f"use_sample_{key}"] = value, True
-        else:
-            margins[key] = value
+    arrays, margins = split_margins(m2, m3)
+    inputs = {"data": data, "weight": weight, "label": label, **arrays}
+    if (hard_above is None) != (hard_shift is None):
+        raise TypeError("mxop_margin_softmax_loss: hard_above and hard_shift go together, got one")
+    if hard_above is not None:
+        inputs.update(hard_above=hard_above, hard_shift=hard_shift)
+        margins["use_hard_negatives"] = True
     return invoke(
         "mxop_margin_softmax_loss",
         inputs,
@@ -193,5 +220,8 @@ def margin_softmax_loss(
         label_smoothing=label_smoothing,
         sub_centers=sub_centers,
         precision=precision,
+        margin_gradient=margin_gradient,
+        interclass_threshold=interclass_threshold,
+        reduction=reduction,
         **margins,
     )

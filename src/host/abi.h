@@ -143,23 +143,28 @@ void SetCallback(const nnvm::Op& op, const char* key, Callback callback) {
   SetAttribute(op, key, ForHost(std::move(callback)));
 }
 
+// A variable of MXNet's engine, which goes once its last user has run.
+inline std::shared_ptr<mxnet::engine::Var> NewVariable() {
+  // Never destroyed, since states may outlive the statics.
+  static const auto& do_nothing =
+      *new mxnet::Engine::SyncFn(ForHost(mxnet::Engine::SyncFn([](mxnet::RunContext) {})));
+  return {mxnet::Engine::Get()->NewVariable(), [](mxnet::engine::Var* variable) {
+            mxnet::Engine::Get()->DeleteVariable(do_nothing, mxnet::Context::CPU(), variable);
+          }};
+}
+
 // Stands in for OpStatePtr::Create, whose deleter hands the engine a std::function of its own
-// making.
+// making. `state` must keep `variable` alive.
 template <class State>
-mxnet::OpStatePtr NewState(State state) {
+mxnet::OpStatePtr NewState(mxnet::engine::VarHandle variable, State state) {
   struct Cell {  // OpStatePtr::OpState, which is private.
     mxnet::engine::VarHandle variable;
     State* state;
   };
   static_assert(sizeof(std::shared_ptr<Cell>) == sizeof(mxnet::OpStatePtr));
-  // Never destroyed, since states may outlive the statics.
-  static const auto& do_nothing =
-      *new mxnet::Engine::SyncFn(ForHost(mxnet::Engine::SyncFn([](mxnet::RunContext) {})));
-
   mxnet::OpStatePtr result;
   reinterpret_cast<std::shared_ptr<Cell>&>(result).reset(
-      new Cell{mxnet::Engine::Get()->NewVariable(), new State(std::move(state))}, [](Cell* cell) {
-        mxnet::Engine::Get()->DeleteVariable(do_nothing, mxnet::Context::CPU(), cell->variable);
+      new Cell{variable, new State(std::move(state))}, [](Cell* cell) {
         delete cell->state;
         delete cell;
       });

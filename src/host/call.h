@@ -64,6 +64,10 @@ constexpr Role OutGrad(std::size_t index) { return {Role::kOutGrad, index}; }
 // Absent, rather than zeros, when MXNet can tell that nothing used the output.
 constexpr Role OptionalOutGrad(std::size_t index) { return {Role::kOutGrad, index, true}; }
 
+// To save memory, an executor may run a node again in the backward pass, as its "mirror". Only a
+// stateful operator is told. The two share their state.
+enum class Mirroring { kNone, kHasMirror, kIsMirror };
+
 // The lists are indexed like the forward operator's inputs and outputs, in both passes.
 struct UntypedCall {
   std::vector<Array> in, out;
@@ -72,6 +76,7 @@ struct UntypedCall {
   bool recording;  // Whether a backward pass is known to follow. It may follow even if not.
   Device device;
   void* untyped_state = nullptr;
+  Mirroring mirroring = Mirroring::kNone;
 
   template <class State>
   State& state() const {
@@ -88,10 +93,12 @@ struct UntypedCall {
 template <class Xpu, class T>
 struct Call : UntypedCall {};
 
-// Runs the kernel for Job{fields...} on the call's device.
-template <template <class, class> class Job, class Xpu, class T, class... Fields>
-void Launch(const Call<Xpu, T>& call, const Fields&... fields) {
-  Dispatch(Job<Xpu, T>{fields...}, call.device);
+// Has fill(job) set a Job's fields, and runs its kernel on the call's device.
+template <template <class, class> class Job, class Xpu, class T, class Fill>
+void Launch(const Call<Xpu, T>& call, const Fill& fill) {
+  Job<Xpu, T> job{};
+  fill(job);
+  Dispatch(job, call.device);
 }
 
 // Writes a line to MXNet's log.

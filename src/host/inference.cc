@@ -92,6 +92,11 @@ void ShapeSlot::Is(const Shape& shape) {
   if (!Merge(shape)) Fail(*name_, " must have shape ", ToText(shape), ", got ", ToText(*shape_));
 }
 
+void ShapeSlot::IsScalar() {
+  // The mode may differ between the passes, so a known shape stands.
+  Is((shape_ ? shape_->empty() : NumpyShapesAreOn()) ? Shape{} : Shape{1});
+}
+
 void ShapeSlot::IsSameAs(ShapeSlot& other) {
   if (other.shape_) Is(*other.shape_);
   if (shape_) other.Is(*shape_);

@@ -46,6 +46,8 @@ class ShapeSlot {
   void Is(std::optional<Shape>& batch, std::initializer_list<Dim*> axes);
   // Requires this shape, where it is known.
   void Is(const Shape& shape);
+  // One number: no axes in NumPy mode, and (1,) in the legacy API, which has no scalars.
+  void IsScalar();
   // The shape flows both ways.
   void IsSameAs(ShapeSlot& other);
 

@@ -35,21 +35,36 @@ class Operator {
   }
 
   // An input that exists only while `flag` is set. Without it, its Array is absent.
-  Operator& Input(std::string name, std::string doc, bool Options::* flag) {
+  template <class Owner>
+  Operator& Input(std::string name, std::string doc, bool Owner::* flag) {
     Input(std::move(name), std::move(doc));
     spec_.inputs.back().is_given = [flag](const std::any& options) { return Typed(options).*flag; };
     return *this;
   }
 
-  // Gives both passes a State(options), as call.state<State>(). Each executor has its own,
-  // which it keeps when it is reshaped. Under
-  // autograd a node keeps one for each device, so it lasts as long as a hybridized block's graph,
-  // but not from one imperative call to the next. Several threads may use it at once.
+  // An input that the forward pass of a Stateful operator may change. No optimiser touches it.
+  Operator& AuxiliaryState(std::string name, std::string doc) {
+    Input(std::move(name), std::move(doc));
+    spec_.inputs.back().is_auxiliary_state = true;
+    return *this;
+  }
+
+  // Gives both passes a State(options), as call.state<State>(). Each executor has its own, which it
+  // keeps when it is reshaped. Under autograd a node keeps one for each device, so it lasts as long
+  // as a hybridized block's graph, but not from one imperative call to the next. The passes that
+  // share one run in the order of their calls.
   template <class State>
   Operator& Stateful() {
     spec_.make_state = [](const std::any& options) {
       return std::make_shared<State>(Typed(options));
     };
+    return *this;
+  }
+
+  // For an operator whose mirror repeats the original's output. It gets its first input in the
+  // place of all others, so whatever made those, such as a random draw, does not run again.
+  Operator& MirrorReadsOnlyFirstInput() {
+    spec_.mirror_reads_only_first_input = true;
     return *this;
   }
 
@@ -72,6 +87,13 @@ class Operator {
       ParseValue(name, text, bound, std::any_cast<Options&>(options).*field);
     };
     spec_.options.push_back({name, DescribeDefault(Options{}.*field), doc, false, parse});
+    return *this;
+  }
+
+  // For a field that is no option, but differs between operators with the same Options.
+  template <class Field, class Owner>
+  Operator& Default(Field Owner::* field, Field value) {
+    std::any_cast<Options&>(spec_.defaults).*field = value;
     return *this;
   }
 
@@ -119,10 +141,26 @@ class Operator {
     return *this;
   }
 
+  // After Backward. MXNet runs the users of one workspace in the order of their calls, so a pass
+  // without one need not wait for an earlier one that is stuck.
+  Operator& BackwardWithoutWorkspace() {
+    spec_.backward->uses_workspace = false;
+    return *this;
+  }
+
   using GradientRule = std::vector<Value> (*)(Graph&, const Options&);
 
   // Instead of Backward: a gradient made of other operators.
   Operator& Gradient(GradientRule rule) { return SetGradient(spec_.forward, rule); }
+
+  // Instead of Backward: the outputs count as constants.
+  Operator& WithoutGradient() {
+    return Gradient([](Graph& graph, const Options&) {
+      std::vector<Value> zeros;
+      for (const Value& input : graph.in) zeros.push_back(graph.ZerosLike(input));
+      return zeros;
+    });
+  }
 
   // After Backward: its own gradient, which makes the second order.
   Operator& BackwardGradient(GradientRule rule) { return SetGradient(*spec_.backward, rule); }

@@ -36,6 +36,12 @@ Bound AtLeast(double limit) {
   return {Text(" >= ", limit), [limit](double value) { return value >= limit; }};
 }
 
+Bound CountOrFlag() {
+  Bound bound = AtLeast(0);
+  bound.takes_flags = true;
+  return bound;
+}
+
 Bound Above(double limit) {
   return {Text(" > ", limit), [limit](double value) { return value > limit; }};
 }
@@ -57,7 +63,11 @@ void ParseValue(const std::string& name, const std::string& text, const Bound& b
 
 void ParseValue(const std::string& name, const std::string& text, const Bound& bound,
                 Index& value) {
-  ParseNumber(name, text, "an integer", bound, value);
+  if (bound.takes_flags && (text == "True" || text == "False")) {
+    value = text == "True";
+  } else {
+    ParseNumber(name, text, "an integer", bound, value);
+  }
 }
 
 void ParseValue(const std::string& name, const std::string& text, const Bound&, bool& value) {
@@ -70,6 +80,12 @@ void ParseValue(const std::string& name, const std::string& text, const Bound& b
                 std::optional<Index>& value) {
   value.reset();
   if (text != "None") ParseNumber(name, text, "None or an integer", bound, value.emplace());
+}
+
+void ParseValue(const std::string& name, const std::string& text, const Bound& bound,
+                std::optional<double>& value) {
+  value.reset();
+  if (text != "None") ParseNumber(name, text, "None or a finite number", bound, value.emplace());
 }
 
 std::size_t ParseChoice(const std::string& name, const std::string& text,
@@ -91,6 +107,10 @@ std::string DescribeDefault(bool value) {
 
 std::string DescribeDefault(const std::optional<Index>& value) {
   return Text("int or None, optional, default=", value ? Text(*value) : "None");
+}
+
+std::string DescribeDefault(const std::optional<double>& value) {
+  return Text("float or None, optional, default=", value ? Text(*value) : "None");
 }
 
 std::string DescribeChoices(const std::vector<std::string>& choices, std::size_t initial) {

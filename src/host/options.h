@@ -21,7 +21,9 @@ using Attributes = std::vector<std::pair<std::string, std::string>>;
 struct Bound {
   std::string rule;  // Such as " >= 0".
   std::function<bool(double)> accepts = [](double) { return true; };
+  bool takes_flags = false;  // Whether an integer may be written True or False.
 };
+Bound CountOrFlag();
 Bound AtLeast(double limit);
 Bound Above(double limit);
 Bound AboveAndAtMost(double limit, double highest);
@@ -33,6 +35,8 @@ void ParseValue(const std::string& name, const std::string& text, const Bound&, 
 void ParseValue(const std::string& name, const std::string& text, const Bound&, bool& value);
 void ParseValue(const std::string& name, const std::string& text, const Bound&,
                 std::optional<Index>& value);
+void ParseValue(const std::string& name, const std::string& text, const Bound&,
+                std::optional<double>& value);
 std::size_t ParseChoice(const std::string& name, const std::string& text,
                         const std::vector<std::string>& choices);
 
@@ -41,6 +45,7 @@ std::string DescribeDefault(double value);
 std::string DescribeDefault(Index value);
 std::string DescribeDefault(bool value);
 std::string DescribeDefault(const std::optional<Index>& value);
+std::string DescribeDefault(const std::optional<double>& value);
 std::string DescribeChoices(const std::vector<std::string>& choices, std::size_t initial);
 
 struct OptionSpec {

@@ -68,7 +68,20 @@ bool Overlap(const mxnet::TBlob& a, const mxnet::TBlob& b) {
   return std::max(a_begin, b_begin) < std::min(a_begin + ByteSize(a), b_begin + ByteSize(b));
 }
 
-NodeStates::DeviceKey KeyOf(mxnet::Context device) { return {device.dev_type, device.dev_id}; }
+// MXNet names a mirror after its original.
+const std::string kMirrorSuffix = "_mirror";
+
+bool IsNamedLikeMirror(const std::string& name) {
+  const std::size_t length = kMirrorSuffix.size();
+  return name.size() > length && name.compare(name.size() - length, length, kMirrorSuffix) == 0;
+}
+
+// Whether the node is in the body of foreach, while_loop or cond.
+bool IsInControlFlow(const nnvm::NodeAttrs& attrs) {
+  const Attributes attributes = abi::Items(abi::View(attrs).dict);
+  return std::any_of(attributes.begin(), attributes.end(),
+                     [](const auto& item) { return item.first == "__subgraph_name__"; });
+}
 
 Value ToValue(const nnvm::NodeEntry& entry) { return {entry.node, entry.index, entry.version}; }
 
@@ -76,13 +89,11 @@ Value ToValue(const nnvm::NodeEntry& entry) { return {entry.node, entry.index, e
 
 Pass::Parsed Pass::Parse(const nnvm::NodeAttrs& attrs) const {
   const Attributes attributes = abi::Items(abi::View(attrs).dict);
-  Parsed parsed = WithRoles(ParseOptions(op_->options, op_->defaults, attributes), attributes);
-  if (op_->make_state) parsed.states = std::make_shared<NodeStates>();
-  return parsed;
+  return WithRoles(ParseOptions(op_->options, op_->defaults, attributes), attributes);
 }
 
 Pass::Parsed Pass::WithRoles(std::any options, const Attributes& attributes) const {
-  Parsed parsed{std::move(options), {}, {}, nullptr};
+  Parsed parsed{std::move(options), {}, {}};
   for (const Role role : pass_.reads) {
     const auto marks_absent = [&](const auto& item) { return item.first == AbsentKey(role.index); };
     if (role.optional && std::any_of(attributes.begin(), attributes.end(), marks_absent)) continue;
@@ -95,14 +106,16 @@ Pass::Parsed Pass::WithRoles(std::any options, const Attributes& attributes) con
 }
 
 void Pass::ParseAttributes(nnvm::NodeAttrs* attrs) const {
-  abi::View(*attrs).parsed = std::make_shared<const Parsed>(Parse(*attrs));
+  OnNode on_node{std::make_shared<const Parsed>(Parse(*attrs)), std::nullopt};
+  if (op_->make_state) on_node.copy.emplace();
+  abi::View(*attrs).parsed = std::move(on_node);
 }
 
 std::shared_ptr<const Pass::Parsed> Pass::ParsedOf(const nnvm::NodeAttrs& attrs) const {
   const dmlc::any& parsed = abi::View(attrs).parsed;
   // MXNet asks for the input names of a node in an old file before it runs the parser.
   if (parsed.empty()) return std::make_shared<const Parsed>(Parse(attrs));
-  return dmlc::get<std::shared_ptr<const Parsed>>(parsed);
+  return dmlc::get<OnNode>(parsed).parsed;
 }
 
 std::uint32_t Pass::InputCount(const nnvm::NodeAttrs& attrs) const {
@@ -134,6 +147,23 @@ std::vector<std::string> Pass::InputNames(const nnvm::NodeAttrs& attrs) const {
 
 std::vector<std::string> Pass::OutputNames(const nnvm::NodeAttrs& attrs) const {
   return Names(ParsedOf(attrs)->writes);
+}
+
+std::vector<std::uint32_t> Pass::MutatedInputs(const nnvm::NodeAttrs& attrs) const {
+  // The backward pass of a loop counts on a gradient for every input of its body, and the body's
+  // graph makes none for a mutated one. So a node in a body says nothing while those graphs are
+  // built. It tells once it is set up to run, which is when the engine needs to know.
+  const dmlc::any& on_node = abi::View(attrs).parsed;
+  if (IsInControlFlow(attrs) &&
+      (on_node.empty() || !dmlc::get<OnNode>(on_node).copy.value().is_set_up())) {
+    return {};
+  }
+  const auto parsed = ParsedOf(attrs);
+  std::vector<std::uint32_t> places;
+  for (std::uint32_t i = 0; i < parsed->reads.size(); ++i) {
+    if (op_->inputs[parsed->reads[i].index].is_auxiliary_state) places.push_back(i);
+  }
+  return places;
 }
 
 template <class Slot, class Raw, class Rule>
@@ -183,10 +213,19 @@ void Pass::Compute(const nnvm::NodeAttrs& attrs, const mxnet::OpContext& context
 
 mxnet::OpStatePtr Pass::CreateState(const nnvm::NodeAttrs& attrs, mxnet::Context device,
                                     const mxnet::ShapeVector&, const std::vector<int>&) const {
-  const auto parsed = ParsedOf(attrs);
-  const auto make = [&] { return op_->make_state(parsed->options); };
-  return abi::NewState(
-      State{parsed->options, parsed->states->Choose(KeyOf(device), make), parsed->states});
+  const OnNode& node = dmlc::get<OnNode>(abi::View(attrs).parsed);
+  const std::string& name = abi::View(attrs).name;
+  const auto make = [&] {
+    auto state = std::make_shared<SharedState>();
+    state->operators_own = op_->make_state(node.parsed->options);
+    state->variable = abi::NewVariable();
+    state->node_name = name;
+    return state;
+  };
+  const auto shared = node.copy->ChooseState({device.dev_type, device.dev_id}, make);
+  const bool is_mirror = name == shared->node_name + kMirrorSuffix;
+  if (is_mirror) shared->has_mirror = true;
+  return abi::NewState(shared->variable.get(), State{node.parsed->options, shared, is_mirror});
 }
 
 void Pass::ComputeWithState(const mxnet::OpStatePtr& state, const mxnet::OpContext& context,
@@ -194,10 +233,7 @@ void Pass::ComputeWithState(const mxnet::OpStatePtr& state, const mxnet::OpConte
                             const std::vector<mxnet::OpReqType>& req,
                             const std::vector<mxnet::TBlob>& out) const {
   const State& own = state.get_state<State>();
-  if (&pass_ != &op_->forward) {
-    own.of_node->NoteBackwardPass(KeyOf(context.run_ctx.ctx), own.operators_own);
-  }
-  Run(WithRoles(own.options, {}), own.operators_own.get(), context, in, req, out);
+  Run(WithRoles(own.options, {}), &own, context, in, req, out);
 }
 
 void Pass::RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& in) const {
@@ -215,7 +251,7 @@ void Pass::RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& 
   op_->infer_shapes(shapes, parsed.options);
 }
 
-void Pass::Run(const Parsed& parsed, void* state, const mxnet::OpContext& context,
+void Pass::Run(const Parsed& parsed, const State* state, const mxnet::OpContext& context,
                const std::vector<mxnet::TBlob>& in, const std::vector<mxnet::OpReqType>& req,
                const std::vector<mxnet::TBlob>& out) const {
   const bool on_gpu = context.run_ctx.ctx.dev_mask() == gpu::kDevMask;
@@ -226,7 +262,7 @@ void Pass::Run(const Parsed& parsed, void* state, const mxnet::OpContext& contex
           "). To rebuild, run `pip install --no-deps "
           "--force-reinstall -Ccmake.define.MXOP_CUDA=ON .` in the mxop_ext sources");
   RecheckShapes(parsed, in);
-  HostWorkspace workspace(context.requested.at(0), on_gpu);
+  HostWorkspace workspace(pass_.uses_workspace ? &context.requested.at(0) : nullptr, on_gpu);
   const std::vector<Array> inputs(op_->inputs.size()), outputs(op_->outputs.size());
   UntypedCall call{inputs,
                    outputs,
@@ -235,8 +271,13 @@ void Pass::Run(const Parsed& parsed, void* state, const mxnet::OpContext& contex
                    context.is_train,
                    context.need_grad,
                    {ChosenIsa(), HostThreadCount(), std::ref(workspace), context.run_ctx.ctx.dev_id,
-                    on_gpu ? CudaStreamOf(context.run_ctx) : nullptr},
-                   state};
+                    on_gpu ? CudaStreamOf(context.run_ctx) : nullptr}};
+  if (state != nullptr) {
+    call.untyped_state = state->shared->operators_own.get();
+    if (state->shared->has_mirror) {
+      call.mirroring = state->is_mirror ? Mirroring::kIsMirror : Mirroring::kHasMirror;
+    }
+  }
   const auto bind = [&](Role role, const mxnet::TBlob& blob, Request request) {
     call[role] = {blob.dptr_, FromHost(blob.shape_).value_or(Shape()), FromHost(blob.type_flag_),
                   request};
@@ -293,7 +334,11 @@ std::vector<Value> Pass::ApplyBackwardPass(Graph& graph, const std::any& options
 
 std::vector<nnvm::NodeEntry> Pass::Gradient(const nnvm::ObjectPtr& node,
                                             const std::vector<nnvm::NodeEntry>& out_grads) const {
-  const abi::Node& view = abi::View(*node);
+  abi::Node& view = abi::View(*node);
+  // MXNet differentiates a mirror in its original's place, so this is where we get to see it.
+  if (op_->mirror_reads_only_first_input && IsNamedLikeMirror(view.attrs.name)) {
+    std::fill(view.inputs.begin() + 1, view.inputs.end(), view.inputs.front());
+  }
   const auto parsed = ParsedOf(node->attrs);
   Graph graph;
   graph.name = view.attrs.name;

@@ -7,6 +7,7 @@
 #include <mxnet/op_attr_types.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,7 @@ class Pass {
   std::uint32_t VisibleOutputCount(const nnvm::NodeAttrs& attrs) const;
   std::vector<std::string> InputNames(const nnvm::NodeAttrs& attrs) const;
   std::vector<std::string> OutputNames(const nnvm::NodeAttrs& attrs) const;
+  std::vector<std::uint32_t> MutatedInputs(const nnvm::NodeAttrs& attrs) const;
 
   bool InferShapes(const nnvm::NodeAttrs& attrs, mxnet::ShapeVector* in,
                    mxnet::ShapeVector* out) const;
@@ -48,18 +50,22 @@ class Pass {
                                         const std::vector<nnvm::NodeEntry>& out_grads) const;
 
  private:
-  // What a node keeps in its `parsed` attribute. Copies of the node share it.
   struct Parsed {
     std::any options;
     std::vector<Role> reads, writes;  // Without the absent ones.
-    std::shared_ptr<NodeStates> states;
+  };
+
+  // What a node keeps in its `parsed` attribute.
+  struct OnNode {
+    std::shared_ptr<const Parsed> parsed;  // Copies of the node share it.
+    std::optional<NodeCopy> copy;          // For a stateful operator.
   };
 
   // What MXNet keeps for a stateful node. Its callbacks get no attributes.
   struct State {
     std::any options;
-    std::shared_ptr<void> operators_own;
-    std::shared_ptr<NodeStates> of_node;
+    std::shared_ptr<SharedState> shared;
+    bool is_mirror;
   };
 
   Parsed Parse(const nnvm::NodeAttrs& attrs) const;
@@ -67,7 +73,7 @@ class Pass {
   // Outside NumPy mode MXNet takes a scalar's shape, or a size of 0, for unknown. Inference then
   // fills it in, although the array stays as it is.
   void RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& in) const;
-  void Run(const Parsed& parsed, void* state, const mxnet::OpContext& context,
+  void Run(const Parsed& parsed, const State* state, const mxnet::OpContext& context,
            const std::vector<mxnet::TBlob>& in, const std::vector<mxnet::OpReqType>& req,
            const std::vector<mxnet::TBlob>& out) const;
   std::shared_ptr<const Parsed> ParsedOf(const nnvm::NodeAttrs& attrs) const;

@@ -1,4 +1,5 @@
 // Enters operators into MXNet's registry.
+#include <algorithm>
 #include <new>
 
 #include "host/abi.h"
@@ -24,6 +25,18 @@ std::function<R(A...)> Bind(const Pass& pass, const std::string& name,
   };
 }
 
+// For an operator that only has a gradient. MXNet would otherwise make its sparse inputs dense.
+void LeaveArraysAlone(const nnvm::Op& op, const std::string& device) {
+  const auto infer_storage = [](const nnvm::NodeAttrs&, int, mxnet::DispatchMode* mode,
+                                std::vector<int>*, std::vector<int>* outputs) {
+    *mode = mxnet::DispatchMode::kFComputeEx;
+    std::fill(outputs->begin(), outputs->end(), mxnet::kDefaultStorage);
+    return true;
+  };
+  abi::SetCallback<mxnet::FInferStorageType>(op, "FInferStorageType", infer_storage);
+  abi::SetCallback<mxnet::FComputeEx>(op, ("FComputeEx" + device).c_str(), [](const auto&...) {});
+}
+
 void RegisterPass(const std::shared_ptr<const OperatorSpec>& spec, const PassSpec& pass_spec) {
   const bool is_forward = &pass_spec == &spec->forward;
   const std::string name = is_forward ? spec->name : "_backward_" + spec->name;
@@ -41,7 +54,9 @@ void RegisterPass(const std::shared_ptr<const OperatorSpec>& spec, const PassSpe
   abi::SetCallback(op, "FInferShape", bind(&Pass::InferShapes));
   abi::SetCallback(op, "FInferType", bind(&Pass::InferTypes));
   const auto set_compute = [&](const std::string& device) {
-    if (spec->make_state) {
+    if (!pass_spec.run_on_cpu) {
+      LeaveArraysAlone(op, device);
+    } else if (spec->make_state) {
       abi::SetCallback(op, ("FStatefulCompute" + device).c_str(), bind(&Pass::ComputeWithState));
     } else {
       abi::SetCallback(op, ("FCompute" + device).c_str(), bind(&Pass::Compute));
@@ -60,15 +75,21 @@ void RegisterPass(const std::shared_ptr<const OperatorSpec>& spec, const PassSpe
     abi::SetCallback<std::function<bool(const nnvm::NodeAttrs&, const bool)>>(
         op, "FIsCUDAGraphsCompatible", [](const nnvm::NodeAttrs&, bool) { return false; });
   }
-  abi::SetCallback<mxnet::FResourceRequest>(op, "FResourceRequest", [](const nnvm::NodeAttrs&) {
-    return std::vector<mxnet::ResourceRequest>{mxnet::ResourceRequest::kTempSpace};
-  });
+  if (pass_spec.uses_workspace) {
+    abi::SetCallback<mxnet::FResourceRequest>(op, "FResourceRequest", [](const nnvm::NodeAttrs&) {
+      return std::vector<mxnet::ResourceRequest>{mxnet::ResourceRequest::kTempSpace};
+    });
+  }
   if (pass_spec.gradient || (is_forward && spec->backward)) {
     abi::SetCallback(op, "FGradient", bind(&Pass::Gradient));
   }
   if (!is_forward) return;
 
   abi::SetCallback(op, "FNumVisibleOutputs", bind(&Pass::VisibleOutputCount));
+  const auto is_auxiliary = [](const auto& input) { return input.is_auxiliary_state; };
+  if (std::any_of(spec->inputs.begin(), spec->inputs.end(), is_auxiliary)) {
+    abi::SetCallback(op, "FMutateInputs", bind(&Pass::MutatedInputs));
+  }
   op.describe(spec->doc);
   for (const auto& input : spec->inputs)
     op.add_argument(input.name, "NDArray-or-Symbol", input.doc);

@@ -1,8 +1,6 @@
 #include "host/services.h"
 
-#include <dlfcn.h>
 #include <dmlc/logging.h>
-#include <execinfo.h>
 #include <mxnet/c_api.h>
 #include <sys/mman.h>
 
@@ -75,16 +73,6 @@ bool AutogradIsOn() {
   return recording || training;
 }
 
-// An operator gets the same calls and arguments in both cases, so only the stack can tell.
-bool IsReshapingExecutor() {
-  void* frames[32];
-  return std::any_of(frames, frames + backtrace(frames, std::size(frames)), [](void* frame) {
-    Dl_info function;
-    return dladdr(frame, &function) != 0 && function.dli_sname != nullptr &&
-           std::strstr(function.dli_sname, "MXExecutorReshape") != nullptr;
-  });
-}
-
 // The later members of mshadow::Stream<gpu> move with MXNet's build flags, but the first does not.
 void* CudaStreamOf(const mxnet::RunContext& context) {
   return context.stream == nullptr ? nullptr : *static_cast<void* const*>(context.stream);
@@ -115,9 +103,9 @@ void AdviseHugePages(void* memory, std::size_t bytes) {
 
 void* HostWorkspace::Allocate(std::size_t bytes) const {
   try {
-    return GetSpace(resource_, bytes);
+    return GetSpace(*resource_, bytes);
   } catch (const std::exception&) {
-    ForgetFreedSpace(resource_);
+    ForgetFreedSpace(*resource_);
     Fail("the scratch space must fit into the device's free memory, got ", CeilDiv(bytes, 1 << 20),
          " MiB for these shapes");
   }

@@ -13,9 +13,6 @@ bool HostHasFeature(const char* name);
 // Whether this thread is recording, or in autograd's training mode.
 bool AutogradIsOn();
 
-// Whether this thread is inside Executor.reshape, as opposed to a new bind.
-bool IsReshapingExecutor();
-
 void* CudaStreamOf(const mxnet::RunContext& context);
 
 // Whether CPU arrays go to the CUDA kernels. Only a test build on the emulator can say yes.
@@ -31,7 +28,8 @@ void AdviseHugePages(void* memory, std::size_t bytes);
 // The temporary space that MXNet reserves for one execution of an operator.
 class HostWorkspace {
  public:
-  HostWorkspace(const mxnet::Resource& resource, bool on_gpu)
+  // `resource` is null for a pass that never asks for memory.
+  HostWorkspace(const mxnet::Resource* resource, bool on_gpu)
       : resource_(resource), on_gpu_(on_gpu) {}
   ~HostWorkspace() { Release(); }
   HostWorkspace(const HostWorkspace&) = delete;
@@ -43,7 +41,7 @@ class HostWorkspace {
   void* Allocate(std::size_t bytes) const;
   void Release();
 
-  const mxnet::Resource& resource_;
+  const mxnet::Resource* resource_;
   const bool on_gpu_;
   void* memory_ = nullptr;
   std::size_t bytes_ = 0;

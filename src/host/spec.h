@@ -19,16 +19,18 @@ namespace mxop {
 // The forward or the backward pass. Each is an operator of its own to MXNet.
 struct PassSpec {
   std::vector<Role> reads, writes;
-  // The second is empty in a build without CUDA.
+  // The second is empty in a build without CUDA. An operator without either only has a gradient.
   std::function<void(UntypedCall&, const std::any& options)> run_on_cpu, run_on_gpu;
   // Returns the gradient of each array in `reads`. Absent arrays appear as zeros in the Graph.
   std::function<std::vector<Value>(Graph&, const std::any& options)> gradient;
+  bool uses_workspace = true;
 };
 
 struct OperatorSpec {
   struct Argument {
     std::string name, doc;
     std::function<bool(const std::any& options)> is_given;  // Empty if it always is.
+    bool is_auxiliary_state = false;
   };
 
   std::string name, doc;
@@ -42,6 +44,7 @@ struct OperatorSpec {
   PassSpec forward;
   std::optional<PassSpec> backward;
   std::function<std::shared_ptr<void>(const std::any& options)> make_state;  // Usually empty.
+  bool mirror_reads_only_first_input = false;
 
   // False for an optional input that these options leave out, and for its gradient.
   bool Has(Role role, const std::any& options) const {

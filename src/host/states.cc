@@ -1,28 +1,46 @@
 #include "host/states.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "host/services.h"
 
 namespace mxop {
 
-std::shared_ptr<void> NodeStates::Choose(DeviceKey device,
-                                         const std::function<std::shared_ptr<void>()>& make) {
-  const std::lock_guard lock(mutex_);
-  OnDevice& known = states_[device];
-  if (AutogradIsOn()) {
-    if (known.under_autograd == nullptr) known.under_autograd = make();
-    return known.under_autograd;
-  }
-  const std::shared_ptr<void> earlier = known.of_training_executor.lock();
-  if (earlier != nullptr && IsReshapingExecutor()) return earlier;
-  const std::shared_ptr<void> state = make();
-  if (earlier == nullptr) known.of_training_executor = state;  // Until a backward pass has run.
-  return state;
+NodeCopy::NodeCopy() : family_(std::make_shared<Family>()), record_(std::make_shared<Record>()) {}
+
+NodeCopy::NodeCopy(const NodeCopy& source)
+    : family_(source.family_), record_(std::make_shared<Record>()) {
+  const std::lock_guard lock(family_->mutex);
+  Record& parent = *source.record_;
+  record_->state = parent.state;
+  std::copy_if(parent.made_before.begin(), parent.made_before.end(),
+               std::back_inserter(record_->made_before),
+               [](const std::weak_ptr<Record>& other) { return !other.expired(); });
+  record_->made_before.push_back(
+      std::exchange(parent.latest_copy[std::this_thread::get_id()], record_));
 }
 
-void NodeStates::NoteBackwardPass(DeviceKey device, const std::shared_ptr<void>& state) {
-  const std::lock_guard lock(mutex_);
-  OnDevice& known = states_[device];
-  if (state != known.under_autograd) known.of_training_executor = state;
+std::shared_ptr<SharedState> NodeCopy::ChooseState(DeviceKey device, const MakeState& make) const {
+  const std::lock_guard lock(family_->mutex);
+  record_->is_set_up = true;
+  if (AutogradIsOn()) {
+    std::shared_ptr<SharedState>& state = family_->under_autograd[device];
+    return state != nullptr ? state : state = make();
+  }
+  for (auto other = record_->made_before.rbegin(); other != record_->made_before.rend(); ++other) {
+    const std::shared_ptr<Record> kept = other->lock();
+    if (kept == nullptr) continue;
+    std::shared_ptr<SharedState> state = kept->state.lock();
+    if (state == nullptr) kept->state = state = make();
+    return state;
+  }
+  return make();
+}
+
+bool NodeCopy::is_set_up() const {
+  const std::lock_guard lock(family_->mutex);
+  return record_->is_set_up;
 }
 
 }  // namespace mxop

@@ -33,6 +33,11 @@ struct Update {
   bool add = false;
   T factor = 1;
 
+  MXOP_SHARED static Update Add() { return AddIf(true); }
+  MXOP_SHARED static Update AddIf(bool wanted) { return {wanted, 1}; }
+  MXOP_SHARED static Update Subtract() { return Add().Negated(); }
+  MXOP_SHARED Update Negated() const { return {add, -factor}; }
+
   // `old` is read only if it is added to.
   template <class Old>
   MXOP_SHARED T Apply(T result, const Old& old) const {

@@ -13,11 +13,16 @@ def monotone_cos(phi):
     return (-1.0) ** k * np.cos(phi) - 2 * k
 
 
-def cross_entropy(data, weight, label, target, sub_centers=1, label_smoothing=0.0):
-    """`target` maps the angles to the targets' logits over the scale, which is 64."""
+def cross_entropy(data, weight, label, target, sub_centers=1, label_smoothing=0.0, others=None):
+    """`target` maps the angles to the targets' logits over the scale, which is 64.
+
+    `others` maps all cosines and those angles to the other classes'.
+    """
     logits = cosines(data, weight, sub_centers)
     at = np.arange(len(label)), label
-    logits[at] = target(np.arccos(logits[at]))
+    theta = np.arccos(logits[at])
+    logits = logits if others is None else others(logits, theta[:, None])
+    logits[at] = target(theta)
     log_p = 64 * logits - np.logaddexp.reduce(64 * logits, axis=1, keepdims=True)
     loss = -(1 - label_smoothing) * log_p[at] - label_smoothing * log_p.mean(axis=1)
     return np.where(label == -1, 0, loss)
@@ -36,9 +41,24 @@ def ada_statistics(data, label, mean=20.0, std=100.0, rate=0.01):
     return mean + rate * (lengths.mean() - mean), std + rate * (lengths.std(ddof=1) - std)
 
 
-def ada(data, mean, std):
-    q = np.clip(0.333 * (np.linalg.norm(data, axis=1) - mean) / (std + 0.001), -1, 1)
+def ada(data, mean, std, h=0.333):
+    q = np.clip(h * (np.linalg.norm(data, axis=1) - mean) / (std + 0.001), -1, 1)
     return lambda theta: np.cos(np.clip(theta - 0.4 * q, 0.001, np.pi - 0.001)) - 0.4 * (1 + q)
+
+
+def curricular_t(data, weight, label, t=0.0, sub_centers=1):
+    targets = cosines(data, weight, sub_centers)[np.arange(len(label)), label]
+    return 0.99 * t + 0.01 * targets[label != -1].mean()
+
+
+def curricular_face(data, weight, label, t, **options):
+    def target(theta):
+        return np.where(theta + 0.5 > np.pi, np.cos(theta) - 0.5 * np.sin(0.5), np.cos(theta + 0.5))
+
+    def others(c, theta):
+        return np.where(c > np.cos(theta + 0.5), c * (t + c), c)
+
+    return cross_entropy(data, weight, label, target, others=others, **options)
 
 
 def mag_face(data, weight, label, **options):

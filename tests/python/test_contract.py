@@ -11,7 +11,10 @@ import pytest
 import checks
 import modes
 import mxop_ext
+from mxop_ext._invoke import operator_function
 from records import RECORDS
+from stress import registry
+from test_contract_unusual import WITHOUT_RECORD
 
 pytestmark = pytest.mark.contract
 each_record = pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
@@ -42,7 +45,11 @@ def first_example(record, dtype="float32"):
 
 
 def test_every_registered_operator_has_a_record():
-    assert mxop_ext._library.registered_operators() == sorted({r.operator for r in RECORDS})
+    """Or tests of its own, if it is no function from dense float arrays to others."""
+    forward = [name for name in registry.operators() if not name.startswith("_backward_")]
+    assert forward == sorted({r.operator for r in RECORDS} | set(WITHOUT_RECORD))
+    public = sorted({r.operator for r in RECORDS if r.function_name})
+    assert mxop_ext._library.registered_operators() == public
 
 
 @pytest.mark.kernel
@@ -67,7 +74,7 @@ def test_huge_batches(record, case):
     checks.check(record, record.inputs(case, "float32"), case.options, epsilons=case.epsilons)
 
 
-@each("examples", lambda _, example: not example.large)
+@each("examples", lambda _, example: example.true_gradient and not example.large)
 def test_gradients_match_finite_differences(record, case):
     inputs = record.inputs(case)
     outputs, grads = checks.check(record, inputs, case.options)
@@ -77,7 +84,7 @@ def test_gradients_match_finite_differences(record, case):
         outputs = checks.evaluate(record.function, arrays, **case.options)
         return sum(np.sum(o * g) for o, g in zip(outputs, output_grads) if g is not None)
 
-    for index in range(record.differentiable):
+    for index in set(range(record.differentiable)) - set(record.constants):
         differences = checks.central_differences(weighted_sum, inputs, index)
         checks.assert_matches_differences(grads[index], differences)
 
@@ -112,11 +119,12 @@ def test_module_infers_shapes_and_returns_input_gradients(record):
     module = mx.mod.Module(symbol, names, label_names=None, context=mx.current_context())
     # An empty layout tells Module that the array has no batch axis to split.
     descriptions = [mx.io.DataDesc(n, a.shape, a.dtype, layout="") for n, a in zip(names, inputs)]
-    descriptions[0] = mx.io.DataDesc(names[0], inputs[0].shape, inputs[0].dtype)
+    layout = "TNC" if record.stacks_shards else "NCHW"
+    descriptions[0] = mx.io.DataDesc(names[0], inputs[0].shape, inputs[0].dtype, layout)
     module.bind(descriptions, inputs_need_grad=True)
     module.init_params()
     module.forward(mx.io.DataBatch(list(map(modes.to_nd, inputs))), is_train=True)
-    output_grads = checks.random_output_grads(checks.widen(expected), "float32")
+    output_grads = checks.random_output_grads(checks.widen(expected), expected[0].dtype)
     module.backward([modes.to_nd(e if g is None else g) for e, g in zip(expected, output_grads)])
     got = module.get_outputs() + module.get_input_grads()[: record.differentiable]
     for array, value in zip(got, expected + expected_grads):
@@ -135,8 +143,8 @@ def test_inference_without_a_backward_pass(record, case):
         np.testing.assert_array_equal(got, value)
 
 
-@each_record
-def test_one_block_serves_changing_shapes(record):
+@each("examples", lambda r, example: example is r.examples[0] and not r.stacks_shards)
+def test_one_block_serves_changing_shapes(record, case):
     options = record.examples[0].options
     block = modes.Block(functools.partial(record.function, **options))
     block.hybridize(static_alloc=True)
@@ -168,19 +176,20 @@ def test_same_input_gives_same_bits(record, case):
 
 @pytest.mark.kernel
 @each_dtype
-@each("examples", lambda record, example: example.large or example is record.examples[0])
+@each("examples", lambda r, example: r.shows_nan and (example.large or example is r.examples[0]))
 def test_nan_comes_out_as_nan(record, case, dtype):
     function = functools.partial(record.function, **case.options)
     for index in range(record.differentiable):
         inputs = record.inputs(case, dtype)
         output_grads = checks.random_output_grads(
-            record.reference(*checks.widen(inputs), **case.options), dtype
+            record.reference(*checks.widen(inputs), **case.options), record.output_type(dtype)
         )
         inputs[index][(-2 % len(inputs[index]),) + (0,) * (inputs[index].ndim - 1)] = np.nan
         requests = ["write" if i < record.differentiable else "null" for i in range(len(inputs))]
         outputs, grads = modes.imperative(function, inputs, requests, output_grads)
         assert np.isnan(outputs[0]).any()
-        assert any(np.isnan(grad).any() for grad in grads[: record.differentiable])
+        if len(record.constants) < record.differentiable:
+            assert any(np.isnan(grad).any() for grad in grads[: record.differentiable])
 
 
 @pytest.mark.kernel
@@ -214,7 +223,8 @@ def test_label_that_mxnet_takes_for_unknown_is_refused(record, case, shape):
 def test_other_types_are_refused(record, dtype):
     if dtype in record.types:
         dtype = "uint8"
-    inputs, options = first_example(record, dtype)
+    inputs, options = first_example(record)
+    inputs[: record.differentiable] = [a.astype(dtype) for a in inputs[: record.differentiable]]
     message = f"{record.operator}: \\w+ must have type {record.types}, got {dtype}"
     with pytest.raises(mx.MXNetError, match=message):
         checks.evaluate(record.function, inputs, **options)
@@ -230,7 +240,7 @@ def test_numpy_arrays_are_refused(record):
 @each_record
 def test_unknown_attribute_is_refused(record):
     with pytest.raises(mx.MXNetError, match=f"{record.operator}: an option must be .* got 'typo'"):
-        getattr(mx.sym, record.operator)(typo=1, **record.examples[0].options)
+        operator_function(record.operator, mx.sym.Symbol)(typo=1, **record.examples[0].options)
 
 
 @each_record
@@ -302,8 +312,8 @@ def test_second_order_of_zero_size_arrays(record, case):
         np.testing.assert_array_equal(array.grad.asnumpy(), np.zeros(array.shape))
 
 
-@each_record
-def test_missing_second_order_is_an_error_not_a_zero(record):
+@each("examples", lambda r, example: example is r.examples[0] and not r.constants)
+def test_missing_second_order_is_an_error_not_a_zero(record, case):
     inputs, options = first_example(record)
     arrays = list(map(modes.to_nd, inputs))
     arrays[0].attach_grad()

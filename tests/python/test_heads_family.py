@@ -20,13 +20,13 @@ LABEL = np.int32([0, 3, -1, 1, 1, 2, 0, 3])
 # On both sides of MagFace's bounds, and of AdaFace's clipping at the statistics that `make` sets.
 LENGTHS = np.array([2, 15, 30, 45, 70, 100, 130, 500])
 MARGINS = np.array([0.1, 0.5, 0.25, 0.4])
-MEAN, STD = 50.0, 8.0
+MEAN, STD, T = 50.0, 8.0, 0.3
 
 
 @dataclasses.dataclass
 class Case:
     make: Callable
-    #: Takes data, weight, and the data at which everything without a gradient is held.
+    #: Takes data, weight, and those two at which everything without a gradient is held.
     loss: Callable
 
 
@@ -34,9 +34,19 @@ def fixed(target, **options):
     return lambda x, w, _: ref.cross_entropy(x, w, LABEL, target, **options)
 
 
-def ada_face(x, w, held):
-    target = ref.ada(held, *ref.ada_statistics(held, LABEL, MEAN, STD))
+def ada_face(x, w, held, h=0.333, max_length=np.inf):
+    rows = held[0] * np.minimum(1, max_length / np.linalg.norm(held[0], axis=1))[:, None]
+    target = ref.ada(rows, *ref.ada_statistics(rows, LABEL, MEAN, STD), h)
     return ref.cross_entropy(x, w, LABEL, target)
+
+
+def curricular_face(x, w, held, **options):
+    t = ref.curricular_t(*held, LABEL, T, options.get("sub_centers", 1))
+    return ref.curricular_face(x, w, LABEL, t, **options)
+
+
+def filtered(cosines, _):
+    return np.where(cosines > 0.2, 0, cosines)
 
 
 def of(kind, first=CLASSES, **options):
@@ -44,10 +54,19 @@ def of(kind, first=CLASSES, **options):
 
 
 MIXED = {"sub_centers": 2, "label_smoothing": 0.1}
+CLIPPED = {"h": -0.1, "max_length": 60}
 CASES = {
     "smoothed": Case(of(gluon.CosFace, **MIXED), fixed(ref.cos(0.35), **MIXED)),
     "sub-center": Case(of(gluon.SubCenterArcFace), fixed(ref.arc(0.5), sub_centers=3)),
     "ada": Case(of(gluon.AdaFace), ada_face),
+    "ada-clipped": Case(of(gluon.AdaFace, **CLIPPED), functools.partial(ada_face, **CLIPPED)),
+    "curricular": Case(of(gluon.CurricularFace), curricular_face),
+    "curricular-mixed": Case(
+        of(gluon.CurricularFace, **MIXED), functools.partial(curricular_face, **MIXED)
+    ),
+    "filtered": Case(
+        of(gluon.ArcFace, interclass_threshold=0.2), fixed(ref.arc(0.5), others=filtered)
+    ),
     "mag": Case(of(gluon.MagFace), lambda x, w, _: ref.mag_face(x, w, LABEL)),
     "mag-mixed": Case(
         of(gluon.MagFace, **MIXED), lambda x, w, _: ref.mag_face(x, w, LABEL, **MIXED)
@@ -71,8 +90,10 @@ def make(case, dtype="float32", **options):
     head = case.make(**options)
     head.cast(dtype)
     head.initialize()
-    weight = np.random.default_rng(0).standard_normal((head.weight.shape[0], DIM))
-    head.weight.set_data(to_array(weight.astype(dtype)))
+    weight = np.random.default_rng(0).standard_normal((sum(w.shape[0] for w in head.weights), DIM))
+    head.set_centres(weight.astype(dtype))
+    if isinstance(head, gluon.CurricularFace):
+        head.t.data()[:] = T
     if isinstance(head, gluon.AdaFace):
         head.running_mean.data()[:], head.running_std.data()[:] = MEAN, STD
     return head
@@ -108,11 +129,15 @@ def step(block, data, *others, label=LABEL, request="write"):
     return loss.asnumpy(), data.grad.asnumpy(), weight_of(block).grad().asnumpy()
 
 
-def expected(case, data, weight, sample_weight=1.0):
-    arrays = [data.astype("float64"), weight.data().asnumpy().astype("float64")]
+def whole(head, read=lambda weight: weight.data()):
+    return np.concatenate([read(weight).asnumpy() for weight in head.weights])
+
+
+def expected(case, data, head, sample_weight=1.0):
+    arrays = [data.astype("float64"), whole(head).astype("float64")]
 
     def losses(moved):
-        return case.loss(*moved, arrays[0]) * sample_weight
+        return case.loss(*moved, arrays) * sample_weight
 
     grads = [checks.central_differences(losses, arrays, i).sum(axis=0) for i in range(2)]
     return losses(arrays), *grads
@@ -136,7 +161,7 @@ def test_loss_and_gradients_in_float64(case, mode, tmp_path):
         else:
             head.hybridize("hybridized" in mode)
         loss, *grads = step(block, data, sample_weight, request="add")
-        expected_loss, *differences = expected(case, data, head.weight, sample_weight)
+        expected_loss, *differences = expected(case, data, head, sample_weight)
     checks.assert_close(loss, expected_loss, RECORD.epsilons)
     for grad, difference in zip(grads, differences):
         checks.assert_matches_differences(grad, difference)
@@ -153,7 +178,7 @@ def test_narrow_types(case, hybridize, data_type, weight_type, sample_type):
     head.hybridize(hybridize)
     sample_weight = np.full(len(LABEL), 0.5, sample_type)
     loss, *grads = step(head, data, sample_weight)
-    expected_loss, *differences = expected(case, data, head.weight, 0.5)
+    expected_loss, *differences = expected(case, data, head, 0.5)
     assert loss.dtype == "float32"
     checks.assert_close(loss, expected_loss, RECORD.epsilons)
     for grad, difference, dtype in zip(grads, differences, (data_type, weight_type)):
@@ -245,6 +270,8 @@ def test_precision_reaches_the_loss():
         (of(gluon.SubCenterArcFace, sub_centers=0), "sub_centers must be an integer >= 1, got 0"),
         (of(gluon.AdaFace, rate=2), "AdaFace: rate must be a finite number >= 0 and <= 1, got 2"),
         (of(gluon.AdaFace, margin=np.nan), "AdaFace: margin must be a finite number, got nan"),
+        (of(gluon.AdaFace, max_length=0), "AdaFace: max_length must be a finite number >= 0.001"),
+        (of(gluon.CurricularFace, rate=-1), "CurricularFace: rate must be a finite number >= 0"),
         (of(gluon.MagFace, l_a=110), "MagFace: l_a and u_a must satisfy 0 < l_a < u_a, got 110"),
         (of(gluon.MagFace, u_m=0.1), "MagFace: u_m must be a finite number >= 0.45, got 0.1"),
         (of(gluon.ElasticFace, std=-1), "ElasticFace: std must be a finite number >= 0, got -1"),

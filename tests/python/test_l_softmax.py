@@ -1,3 +1,5 @@
+import copy
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -131,3 +133,46 @@ def test_zero_rows_get_no_margin():
     )
     np.testing.assert_array_equal(output, [[0, 0], [11, 0]])
     np.testing.assert_array_equal(grads[:2], [[[1, 2], [1, 2]], [[3, 4], [3, 4]]])
+
+
+def test_forward_passes_do_not_overtake_the_backward_passes():
+    """Nothing waits, and with "add" no array makes a forward pass wait for a backward pass."""
+    block = modes.Block(lambda *arrays: mxop_ext.l_softmax(*arrays, **{**SCHEDULE, "beta_min": 0}))
+    block.hybridize(inline_limit=0)
+    data, *others = map(modes.to_nd, INPUTS)
+    data.attach_grad("add")
+    # Holds every backward pass back while the forward passes are queued.
+    slow = mx.nd.dot(*[mx.nd.ones((400, 400), dtype="float64")] * 2)[:6, :4] / 400
+    outputs = []
+    for _ in range(20):
+        with mx.autograd.record():
+            outputs.append(block(data, *others))
+        outputs[-1].backward(slow)
+    for step, output in enumerate(outputs):
+        assert_step_has(8 * 0.5**step, output)
+
+
+def test_mirroring_changes_nothing(monkeypatch):
+    monkeypatch.setenv("MXNET_BACKWARD_DO_MIRROR", "1")
+    executor = bind()
+    assert_steps_have([8, 4], executor)
+    executor = executor.reshape(data=INPUTS[0].shape)
+    assert_steps_have([2], executor)
+    executor.backward(mx.nd.ones_like(executor.outputs[0]))  # Again, of the same forward pass.
+    assert_step_has(2, executor.outputs[0], executor.grad_dict["data"])
+
+
+def test_each_reshaped_executor_goes_on_with_its_own_schedule():
+    symbol = mxop_ext.l_softmax(mx.sym.var("data"), **SCHEDULE, name="not_a_mirror")
+    first, second = bind(symbol), bind(copy.deepcopy(symbol))
+    assert_steps_have([8, 4], first)
+    assert_steps_have([8], second)
+    first, second = (executor.reshape(data=INPUTS[0].shape) for executor in (first, second))
+    assert_steps_have([2], first.reshape(data=INPUTS[0].shape))
+    assert_steps_have([4], second)
+
+
+@pytest.mark.parametrize(("verbose", "lines"), [(True, 2), (False, 0)])
+def test_verbose_may_be_a_flag(verbose, lines, capfd):
+    assert_steps_have([8, 4], bind(verbose=verbose))
+    assert capfd.readouterr().err.count("current beta") == lines

@@ -242,3 +242,31 @@ def test_mixed_kinds_of_array_are_refused():
         TypeError, match="weight must be an NDArray like data, got an mx.np.ndarray"
     ):
         mxop_ext.margin_softmax_loss(mx.nd.ones((1, 2)), mx.np.ones((2, 2)), mx.nd.zeros(1))
+
+
+def test_straight_gradient_of_the_worked_example():
+    inputs = [np.float32([[0.6, 0.8]]), np.eye(2, dtype="float32"), np.int32([0])]
+    options = {"m2": 0.5, "margin_gradient": "straight"}
+    [loss], [grad, *_] = modes.imperative(
+        lambda *arrays: mxop_ext.margin_softmax_loss(*arrays, **options),
+        inputs,
+        ["write", "null", "null"],
+        [np.float32([1])],
+    )
+    np.testing.assert_allclose([*loss, *grad[0]], [42.0474, -71.68, 53.76], rtol=1e-5)
+
+
+def test_bare_operator_refuses_an_input_under_another_inputs_flag():
+    arrays, margins = [mx.nd.array([[0.6, 0.8]]), mx.nd.eye(2), mx.nd.zeros(1)], mx.nd.array([0.5])
+    for _ in range(2):
+        for module in (mx.nd, mx.nd.op):
+            with pytest.raises(mx.MXNetError, match="use_sample_m3 must be True with sample_m3"):
+                module.mxop_margin_softmax_loss(*arrays, sample_m3=margins, use_sample_m2=True)
+            by_name = module.mxop_margin_softmax_loss(*arrays, sample_m3=margins, use_sample_m3=1)
+            by_place = module.mxop_margin_softmax_loss(*arrays, margins, use_sample_m3=True)
+            np.testing.assert_allclose([by_name.asscalar(), by_place.asscalar()], 44.8, rtol=1e-6)
+        mx.library.load(mxop_ext.library_path(), verbose=False)  # Which makes the function anew.
+    with pytest.raises(mx.MXNetError, match="sample_m3"):
+        mx.sym.mxop_margin_softmax_loss(sample_m3=mx.sym.var("a"), use_sample_m2=True)
+    with pytest.raises(TypeError, match="hard_above and hard_shift go together"):
+        mxop_ext.margin_softmax_loss(*arrays, hard_above=margins)

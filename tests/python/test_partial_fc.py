@@ -6,10 +6,9 @@ import pytest
 
 import checks
 import modes
-from mxop_ext._sampling import select_classes
-from mxop_ext.distributed import _shards
+from mxop_ext.gluon import ArcFace
 from mxop_ext.gluon.partial_fc import PartialFC
-from records.margin_softmax_loss import RECORD, example
+from records.margin_softmax_loss import RECORD
 
 DIM = 6
 
@@ -147,43 +146,66 @@ def test_sample_weight_and_a_prediction_of_nan():
     np.testing.assert_array_equal(np.isnan(pred.asnumpy()), [False, False, True])
 
 
-@pytest.mark.kernel
-def test_merged_shards_equal_the_whole():
-    options = {"m2": 0.5, "label_smoothing": 0.1, "sub_centers": 2, "return_pred": True}
-    data, weight, label = RECORD.inputs(example("", 9, 5, 30, ignore_label=-1, **options))
-    label[label == 10] = 11  # The second shard has no positive.
-    bounds, shards = [(0, 10), (10, 11), (11, 30)], []
-    for first, end in bounds:
-        centres = modes.to_nd(weight[2 * first : 2 * end])
-        selection = select_classes(
-            centres,
-            modes.to_nd(label),
-            first_class=first,
-            total_classes=30,
-            sample_rate=1,
-            sub_centers=2,
-            ignore_label=-1,
-        )
-        shard = _shards.summarize(modes.to_nd(data), centres, selection.label, **options)
-        shards.append((shard, selection.to_global(shard.pred).asnumpy()))
-    summaries = mx.nd.stack(*(shard.summaries for shard, _ in shards)).as_in_context(mx.cpu())
-    loss, merged, best = _shards.merge(summaries, **options)
-    expected = RECORD.reference(data, weight, label, **options)
-    checks.assert_close(loss.asnumpy(), expected[0], RECORD.epsilons)
-    np.testing.assert_array_equal(np.choose(best.asnumpy(), [p for _, p in shards]), expected[1])
-    loss_grad = np.linspace(-1, 2, 9)
-    parts = [[g.asnumpy() for g in s.gradients(merged, modes.to_nd(loss_grad))] for s, _ in shards]
-    grads = RECORD.reference_gradients([loss_grad], data, weight, label, **options)
-    checks.assert_close(sum(part[0] for part in parts), grads[0], RECORD.epsilons)
-    checks.assert_close(np.concatenate([part[1] for part in parts]), grads[1], RECORD.epsilons)
-
-
 @pytest.mark.parametrize("train_mode", [True, False])
-def test_adding_to_the_gradient_is_refused(train_mode):
-    head = make_head(12, 0.25)
+@pytest.mark.parametrize("calls_in_one_pass", [1, 2])
+def test_gradients_add_up_and_stay_sparse(train_mode, calls_in_one_pass):
+    """The labels leave nothing to draw, so a writing head tells what each call must add."""
+    head, data = make_head(40, 0.1, scale=4.0, in_units=DIM), mx.nd.random.normal(shape=(4, DIM))
+    trainer = mx.gluon.Trainer(head.collect_params(), "sgd", {"learning_rate": 1})
+    labels = [mx.nd.arange(first, first + 4) for first in (0, 2, 9, 2)]
+
+    def run(some):
+        with mx.autograd.record(train_mode):
+            losses = [head(data, label) for label in some]
+        mx.autograd.backward(losses)
+        return head.weight.grad()
+
+    expected = sum(run([label]).asnumpy().astype("float64") for label in labels)
     head.weight.grad_req = "add"
-    with pytest.raises(ValueError, match="PartialFC: .* grad_req must be 'write' or 'null'"):
-        step(head, [0, 1], train_mode)
+    for _ in range(2):
+        head.collect_params().zero_grad()
+        for first in range(0, 4, calls_in_one_pass):
+            grad = run(labels[first : first + calls_in_one_pass])
+        checks.assert_close(grad.asnumpy(), expected, 8)
+        rows = [0, 1, 2, 3, 4, 5, 9, 10, 11, 12] if train_mode else range(40)
+        np.testing.assert_array_equal(grad.indices.asnumpy(), rows)
+    before = head.weight.data().asnumpy()
+    trainer.step(1)
+    checks.assert_close(head.weight.data().asnumpy(), before - expected, 8)
+
+
+def test_a_full_head_adds_to_the_sparse_gradient_of_a_shared_weight():
+    sampled = make_head(12, 0.25, in_units=DIM)
+    head = ArcFace(12, params=sampled.collect_params())
+    head.hybridize()
+    data, label = mx.nd.random.normal(shape=(3, DIM)), mx.nd.arange(3)
+
+    def run():
+        with mx.autograd.record():
+            loss = head(data, label) + head.logits(data).sum(axis=1)
+        loss.backward()
+        return head.weight.grad().asnumpy()
+
+    once = run()
+    head.weight.grad_req = "add"
+    run()
+    checks.assert_close(run(), 2 * once, RECORD.epsilons)
+
+
+@mx.util.use_np
+@pytest.mark.parametrize("request_", ["write", "add"])
+def test_numpy_mode(request_):
+    head = make_head(40, 0.1, in_units=DIM)
+    head.weight.grad_req = request_
+    trainer = mx.gluon.Trainer(head.collect_params(), "adam")
+    before = head.weight.data().asnumpy()
+    with mx.autograd.record():
+        loss = head(mx.np.random.normal(size=(4, DIM)), mx.np.array([1, 5, 7, 9]))
+    loss.backward()
+    trainer.step(4)
+    assert isinstance(loss, mx.np.ndarray)
+    changed = (head.weight.data().asnumpy() != before).any(axis=1)
+    assert np.flatnonzero(changed).tolist() == [1, 5, 7, 9]
 
 
 def test_a_shared_weight_with_a_dense_gradient_is_refused():

@@ -72,20 +72,6 @@ def test_a_resumed_run_equals_an_unbroken_one(arguments, options, tmp_path, monk
         np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("arcface", gluon.ArcFace),
-        ("cosface", gluon.CosFace),
-        ("sphereface", gluon.SphereFace),
-        ("amsoftmax", gluon.AmSoftmax),
-        ("subcenter", gluon.SubCenterArcFace),
-    ],
-)
-def test_plain_heads_are_those_of_the_package(name, kind):
-    assert gluon.MarginSoftmaxLoss(4, **face_heads.PLAIN[name])._options == kind(4)._options
-
-
 def test_resuming_another_run_is_refused(arguments):
     with pytest.raises(SystemExit, match=r"checkpoint\.json is missing"):
         train_faces.main([*arguments, "--resume"])
@@ -99,17 +85,10 @@ def test_resuming_another_run_is_refused(arguments):
             train_faces.main([*arguments, "--resume", *options.split()])
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ("--sample-rate 0", "--sample-rate must be in (0, 1], got 0"),
-        ("--sample-rate 0.5 --head adaface", "needs a head with one margin for all samples"),
-    ],
-)
-def test_bad_options(options, message, capsys):
+def test_bad_rate(capsys):
     with pytest.raises(SystemExit):
-        train_faces.main(options.split())
-    assert message in capsys.readouterr().err
+        train_faces.main(["--sample-rate", "0"])
+    assert "--sample-rate must be in (0, 1], got 0" in capsys.readouterr().err
 
 
 def test_one_process_needs_no_mpi4py(arguments, monkeypatch):
@@ -132,12 +111,14 @@ train_step = train_faces.Model.train_step
 def step_of_four(model, step, _):
     result = train_step(model, step, 4)
     from mpi4py import MPI
-    copies = [p.data().asnumpy().tobytes() for p in model._copied if p.grad_req != "null"]
+    copied = [p for p in model.backbone.collect_params().values() if p.grad_req != "null"]
+    copied += [p for p in model.head.collect_params().values() if p is not model.head.weight]
+    copies = [p.data().asnumpy().tobytes() for p in copied]
     assert MPI.COMM_WORLD.bcast(copies) == copies, "the ranks' copies differ"
     return result
 
 train_faces.Model.train_step = step_of_four
-for options in ("--sample-rate 0.7", "--head adaface"):
+for options in ("--head curricularface", "--head adaface --sample-rate 0.5"):
     for name, more in (("whole", "4"), ("resumed", "2"), ("resumed", "4 --resume")):
         output = f"{sys.argv[2]}/{options.split()[1]}-{name}"
         arguments = f"{options} --steps {more}".split()
@@ -146,7 +127,7 @@ for options in ("--sample-rate 0.7", "--head adaface"):
 
 
 @pytest.mark.usefixtures("arguments")
-def test_two_ranks_resume_exactly_with_a_sharded_and_a_copied_head(tmp_path):
+def test_two_ranks_resume_exactly(tmp_path):
     # Apart from the rest, into whose lines the progress bars would break.
     options = ["-outfile-pattern", tmp_path / "printed"]
     folder = Path(train_faces.__file__).parent
@@ -154,7 +135,7 @@ def test_two_ranks_resume_exactly_with_a_sharded_and_a_copied_head(tmp_path):
     assert status == 0, errors
     printed = (tmp_path / "printed").read_text()
     assert printed.count("45 people, in 2 processes") == printed.count("AUC") == 6
-    for kind in ("0.7", "adaface"):
+    for kind in ("curricularface", "adaface"):
         runs = [saved(tmp_path / f"{kind}-{n}", gluon.ArcFace(45)) for n in ("whole", "resumed")]
         for whole, resumed in zip(*runs):
             np.testing.assert_array_equal(whole, resumed)
@@ -170,7 +151,7 @@ def test_a_damaged_image_on_one_rank_ends_both(tmp_path):
     image = min(second - first)
     damaged = {image + 1: pack(float(image // 2), b"text")}
     write_records(tmp_path, {**records_of(np.repeat(np.arange(60), 2)), **damaged})
-    # With a copied head, this fault comes before the training's first exchange.
+    # This fault comes before the training's first exchange.
     options = ["--data", tmp_path, "--output", tmp_path, "--head", "adaface"]
     status, output = launch(2, train_faces.__file__, *options)
     assert status != 0

@@ -15,6 +15,9 @@ SCALE, MARGIN = 64.0, 0.5
 #: For the job "train", whose step ends with SGD on the centres.
 SAMPLE_RATE, LEARNING_RATE, MOMENTUM, WEIGHT_DECAY = 0.1, 0.1, 0.9, 5e-4
 
+#: For the job "topk", whose step is a forward pass alone.
+TOP_K = 5
+
 _LABELLED = ("arcface", "am_softmax", "train")
 
 
@@ -37,6 +40,9 @@ class Case:
 
     def shapes(self) -> tuple[list[Shape], list[Shape]]:
         """Returns the shapes of the inputs that get gradients, and of the outputs."""
+        if self.job == "topk":
+            batch, dim, classes = self.shape
+            return [(batch, dim), (classes, dim)], [(batch, TOP_K)] * 2
         if self.job in _LABELLED:
             batch, dim, classes = self.shape
             output = (batch, classes) if self.job == "am_softmax" else (batch,)
@@ -59,6 +65,8 @@ class Case:
             return batch * (forward + k**2 * (2 * m + 2 * n + 2 * m * n / k + m))
         if self.job in ("inv", "matmul"):
             return 3 * 2 * elements * self.shape[-1]
+        if self.job == "topk":
+            return 2 * elements
         return 3 * elements if self.job == "norm" else 3 * 2 * elements
 
     def array_bytes(self) -> tuple[int, int]:
@@ -72,7 +80,11 @@ class Case:
     def traffic(self) -> int:
         """Returns the bytes moved if each pass touches each array that it needs once."""
         inputs, outputs = self.array_bytes()
-        return 3 * inputs + 2 * outputs
+        return inputs + outputs if self.job == "topk" else 3 * inputs + 2 * outputs
+
+    def given_bytes(self) -> int:
+        """Returns the size of the inputs, the outputs and any gradients of both."""
+        return (1 if self.job == "topk" else 2) * sum(self.array_bytes())
 
     def _random(self, shapes: list[Shape], seed: int) -> Iterator[NumpyArray]:
         generator = np.random.default_rng(seed)
@@ -112,6 +124,7 @@ TABLE = [
     Case("arcface", (512, 512, 85742), target=2.2),
     Case("arcface", (100, 500, 10572)),
     Case("arcface", (100, 500, 85742)),
+    Case("topk", (256, 512, 500_000), target=1.5),
     Case("am_softmax", (128, 512, 10572), target=1),
     Case("am_softmax", (128, 512, 85742), target=1),
     Case("qr", (10000, 4, 6), target=15),
@@ -147,10 +160,12 @@ VARIANTS = [
         Case("arcface", (128, 512, 85743), variant=name, target_over_plain=1 / 1.1)
         for name in ("label_smoothing", "sub_centers", "sample_margins")
     ),
+    Case("arcface", (128, 512, 85743), variant="negative_rules"),
     Case("arcface", (128, 512, 85742), variant="float16"),
     Case("arcface", (128, 512, 85742), variant="bfloat16"),
     Case("arcface", (512, 512, 85742), variant="bfloat16", target_over_plain=1.5),
     Case("train", (128, 512, 1_000_000), target=3, variant="partial_fc", target_over_plain=5),
+    Case("train", (128, 512, 85742), variant="two_shards"),
 ]
 
 #: Square matrices, in batches of 2^18 elements: powers of two, and awkward sizes between them.

@@ -26,6 +26,7 @@ PEERS = ("MXNet", "PyTorch", "PyTorch compiled", "JAX")
 _PATIENCE_SECONDS = 300
 _PEERS_OF_JOB = {
     "arcface": PEERS,
+    "topk": PEERS,
     "am_softmax": ("MXNet",),  # A plain FullyConnected.
     "qr": ("PyTorch", "JAX"),
     "inv": ("MXNet", "PyTorch", "JAX"),

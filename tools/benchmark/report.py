@@ -28,7 +28,7 @@ def _share_of_limit(row: Row, machine: Machine) -> str:
 
 
 def _extra_memory(row: Row) -> str:
-    given = 2 * sum(row.case.array_bytes())  # The inputs, the outputs and the gradients of both.
+    given = row.case.given_bytes()
     extra = {name: max(0, t.peak_bytes - given) >> 20 for name, t in row.timings.items()}
     ours = extra.pop(OURS)
     return f"{ours} ({min(extra.values())})" if extra else str(ours)

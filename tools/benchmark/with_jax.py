@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .jobs import MARGIN, SCALE, Case, NumpyArray
+from .jobs import MARGIN, SCALE, TOP_K, Case, NumpyArray
 
 VERSION = f"JAX {jax.__version__}"
 
@@ -20,6 +20,11 @@ def _arcface(x: Any, w: Any, y: Any, operands: Any = jnp.float32) -> Any:
     rows = jnp.arange(len(y))
     with_margin = SCALE * jnp.cos(jnp.arccos(logits[rows, y] / SCALE) + MARGIN)
     return jax.nn.logsumexp(logits.at[rows, y].set(with_margin), axis=1) - with_margin
+
+
+def _topk(x: Any, w: Any) -> Any:
+    u = x / jnp.linalg.norm(x, axis=1, keepdims=True)
+    return jax.lax.top_k(u @ w.T / jnp.linalg.norm(w, axis=1), TOP_K)
 
 
 _JOBS: dict[str, Callable[..., Any]] = {
@@ -43,6 +48,10 @@ def make_step(_: str, case: Case) -> Callable[[], list[Any]]:
         [jnp.array(array) for array in arrays]
         for arrays in (case.inputs(), case.constants(), case.output_grads())
     )
+
+    if case.job == "topk":
+        search = jax.jit(_topk)
+        return lambda: jax.block_until_ready(list(search(*inputs)))
 
     options = {"operands": jnp.bfloat16} if case.variant == "bfloat16" else {}
 

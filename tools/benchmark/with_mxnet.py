@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, Callable
 
 import mxnet as mx
@@ -37,6 +38,9 @@ def _fused_arcface(case: Case, x: Any, w: Any, y: Any) -> Any:
         options["sub_centers"], y = 3, y % (case.shape[2] // 3)
     elif case.variant == "label_smoothing":
         options["label_smoothing"] = 0.1
+    elif case.variant == "negative_rules":  # Both, with about half of the classes hard.
+        options["hard_above"] = options["hard_shift"] = mx.sym.zeros_like(y).astype("float32")
+        options["interclass_threshold"] = 0.1
     elif case.variant == "bfloat16":
         options["precision"] = "bfloat16"
     return mxop_ext.margin_softmax_loss(x, w, y, **options)
@@ -79,17 +83,20 @@ def to_numpy(array: Any) -> NumpyArray:
 
 def _make_training_step(case: Case) -> Callable[[], list[Any]]:
     batch, dim, classes = case.shape
-    head: Any
-    if case.variant:
-        head = mxop_ext.gluon.PartialFC(classes, jobs.SAMPLE_RATE, dim, scale=SCALE, m2=MARGIN)
-    else:
-        head = mxop_ext.gluon.ArcFace(classes, in_units=dim, scale=SCALE, margin=MARGIN)
-        head.hybridize(static_alloc=True, static_shape=True)
+    layouts: dict[str, dict[str, Any]] = {
+        "": {},
+        "partial_fc": {"sample_rate": jobs.SAMPLE_RATE},
+        "two_shards": {"devices": [mx.cpu()] * 2},
+    }
+    head = mxop_ext.gluon.ArcFace(
+        classes, in_units=dim, scale=SCALE, margin=MARGIN, **layouts[case.variant]
+    )
+    head.hybridize(static_alloc=True, static_shape=True)
     data, weight, label = (
         mx.nd.array(a, dtype=a.dtype) for a in (*case.inputs(), *case.constants())
     )
     head.initialize(mx.init.Zero())
-    head.weight.set_data(weight)
+    head.set_centres(weight)
     data.attach_grad()
     settings = {
         "learning_rate": jobs.LEARNING_RATE,
@@ -109,12 +116,41 @@ def _make_training_step(case: Case) -> Callable[[], list[Any]]:
     return step
 
 
+def _own_topk(case: Case, x: Any, w: Any) -> Any:
+    F = mx.sym
+    products = F.FullyConnected(F.L2Normalization(x), w, num_hidden=case.shape[2], no_bias=True)
+    cosines = F.broadcast_div(products, F.norm(w, axis=1).reshape((1, -1)))
+    return F.topk(cosines, k=jobs.TOP_K, ret_typ="both", dtype="int32")
+
+
+def _make_topk_step(contender: str, case: Case) -> Callable[[], list[Any]]:
+    data, weight = (mx.nd.array(array) for array in case.inputs())
+    if contender == "MXNet":
+        block = _Block(functools.partial(_own_topk, case))
+        block.hybridize(static_alloc=True, static_shape=True)
+        search = functools.partial(block, data, weight)
+    else:
+        head = mxop_ext.gluon.ArcFace(case.shape[2])
+        head.initialize()
+        head.set_centres(weight)
+        search = functools.partial(head.topk, data, jobs.TOP_K)
+
+    def step() -> list[Any]:
+        results = list(search())
+        mx.nd.waitall()
+        return results
+
+    return step
+
+
 def make_step(contender: str, case: Case) -> Callable[[], list[Any]]:
     """Returns a function that runs one step and returns the outputs and the gradients."""
     if contender == "mxop_ext plain":
         return make_step("mxop_ext", dataclasses.replace(case, variant=""))
     if case.job == "train":
         return _make_training_step(case)
+    if case.job == "topk":
+        return _make_topk_step(contender, case)
     inputs, constants, output_grads = (
         [mx.nd.array(array, dtype=array.dtype) for array in arrays]
         for arrays in (case.inputs(), case.constants(), case.output_grads())

@@ -21,8 +21,15 @@ def _arcface(x: Any, w: Any, y: Any) -> Any:
     return functional.cross_entropy(logits.scatter(1, y[:, None], with_margin), y, reduction="none")
 
 
+def _topk(x: Any, w: Any) -> Any:
+    # Dividing the products in place is faster than making a normalised copy of the centres.
+    cosines = functional.linear(functional.normalize(x), w).div_(torch.linalg.vector_norm(w, dim=1))
+    return tuple(cosines.topk(jobs.TOP_K))
+
+
 _JOBS: dict[str, Callable[..., Any]] = {
     "arcface": _arcface,
+    "topk": _topk,
     "qr": torch.linalg.qr,
     "inv": torch.linalg.inv,
     "matmul": torch.matmul,
@@ -62,7 +69,8 @@ def make_step(contender: str, case: Case, device: str = "cpu") -> Callable[[], l
     """Returns a function that runs one step and returns the outputs and the gradients."""
     if case.job == "train":
         return _make_partial_fc_step(case)
-    inputs = [torch.tensor(array, device=device, requires_grad=True) for array in case.inputs()]
+    trains = case.job != "topk"
+    inputs = [torch.tensor(array, device=device, requires_grad=trains) for array in case.inputs()]
     constants = [torch.tensor(array, device=device).long() for array in case.constants()]
     output_grads = [torch.tensor(array, device=device) for array in case.output_grads()]
     function = _JOBS[case.job]
@@ -74,6 +82,6 @@ def make_step(contender: str, case: Case, device: str = "cpu") -> Callable[[], l
         with torch.autocast(device, torch.bfloat16) if rounds else contextlib.nullcontext():
             result = function(*inputs, *constants)
         outputs = list(result) if isinstance(result, tuple) else [result]
-        return outputs + list(torch.autograd.grad(outputs, inputs, output_grads))
+        return outputs + list(torch.autograd.grad(outputs, inputs, output_grads) if trains else ())
 
     return step

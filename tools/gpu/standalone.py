@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,14 +63,20 @@ class Node:
     """One operator, with all its arrays on the device."""
 
     def __init__(
-        self, library: Library, operator: str, options: dict[str, Any], inputs: list[NumpyArray]
+        self,
+        library: Library,
+        operator: str,
+        options: dict[str, Any],
+        inputs: list[NumpyArray],
+        slots: Sequence[int] = (),
     ) -> None:
-        self._library = library
+        """`slots` are the inputs' places among all of the operator's, if some are left out."""
+        self._library, self._slots = library, slots or range(len(inputs))
         words = [str(word).encode() for item in options.items() for word in item]
         lists = [(_Array * _MOST_ARRAYS)(*[_Array(type=-1)] * _MOST_ARRAYS) for _ in range(4)]
         self._node = _Node(operator.encode(), (ctypes.c_char_p * (len(words) + 1))(*words), *lists)
-        for index, array in enumerate(inputs):
-            self._upload(self._node.inputs[index], array)
+        for slot, array in zip(self._slots, inputs):
+            self._upload(self._node.inputs[slot], array)
         library.call("infer", ctypes.byref(self._node))
         for index in range(self._node.output_count):
             output = self._node.outputs[index]
@@ -95,7 +102,7 @@ class Node:
 
     def set_input_grad(self, index: int, initial: NumpyArray, request: str) -> None:
         """Gives an input a gradient buffer."""
-        self._upload(self._node.input_grads[index], initial, request)
+        self._upload(self._node.input_grads[self._slots[index]], initial, request)
 
     def set_output_grad(self, index: int, grad: NumpyArray) -> None:
         """Gives an output its gradient."""
@@ -111,4 +118,4 @@ class Node:
 
     def input_grad(self, index: int) -> NumpyArray:
         """Returns an input's gradient buffer."""
-        return self._download(self._node.input_grads[index])
+        return self._download(self._node.input_grads[self._slots[index]])

@@ -20,8 +20,8 @@ def _in_operators_order(record: Any, items: list[Any]) -> list[Any]:
 
 
 def _make_node(library: Library, record: Any, options: dict[str, Any], inputs: list[Any]) -> Node:
-    flags = {f"use_sample_{name}": True for name in record.array_options}
-    return Node(library, record.operator, {**options, **flags}, _in_operators_order(record, inputs))
+    ordered = _in_operators_order(record, inputs)
+    return Node(library, record.operator, {**options, **record.flags}, ordered, record.input_slots)
 
 
 def _check_example(library: Library, record: Any, example: Any, dtype: str, quick: bool) -> None:
@@ -30,15 +30,20 @@ def _check_example(library: Library, record: Any, example: Any, dtype: str, quic
     ) -> tuple[list[NumpyArray], list[NumpyArray]]:
         node = _make_node(library, record, example.options, inputs)
         places = np.argsort(_in_operators_order(record, list(range(len(inputs)))))
-        for place, array, request in zip(places, inputs, requests):
-            node.set_input_grad(place, np.full_like(array, INITIAL_GRAD), request)
-        for index, grad in enumerate(output_grads):
+        for index, (place, array, request) in enumerate(zip(places, inputs, requests)):
+            # MXNet makes a constant's zero gradient, which no kernel writes.
+            zeroed = index in record.constants and request == "write"
+            node.set_input_grad(place, np.full_like(array, 0 if zeroed else INITIAL_GRAD), request)
+        counted = record.outputs or range(len(output_grads))
+        for index, grad in zip(counted, output_grads):
             if grad is not None:
                 node.set_output_grad(index, grad)
         for _ in range(1 if quick else STEPS):
             node.run(backward=False)
-            node.run(backward=True)
-        return node.outputs(), [node.input_grad(place) for place in places]
+            if len(record.constants) < record.differentiable:
+                node.run(backward=True)
+        outputs = node.outputs()
+        return [outputs[index] for index in counted], [node.input_grad(place) for place in places]
 
     results = [
         compare(

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from .._mpi.exchange import Agreement, Exchange
+from .._mpi.link import DEFAULT_TIMEOUT
+from ..gluon._optimizer_state import OptimizerState, map_arrays, named_arrays
+from ..gluon.head import MarginSoftmaxLoss
 from . import _format
-from ._exchange import Agreement, Exchange
 from ._format import Column, Manifest, ShardEntry
-from ._link import DEFAULT_TIMEOUT
-from ._optimizer_state import OptimizerState, map_arrays, named_arrays
 from .errors import CheckpointError
-from .head import ShardedMarginSoftmax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,18 +54,17 @@ def save_checkpoint(
 ) -> None:
     """Replaces the checkpoint in a folder. If it fails or is killed, the last one stays whole.
 
-    With a sharded head or ``comm``, every rank must call it, and all must see the same folder. It
-    returns on none of them before the checkpoint can be loaded.
+    If the head or the call has ``comm``, every rank must call it, and all must see the same folder.
+    It returns on none of them before the checkpoint can be loaded.
 
     Args:
         folder: Made if it does not exist.
-        head: A :class:`ShardedMarginSoftmax`, or any other head with a ``weight``.
-        trainer: The one that updates ``head.weight``. Only that parameter's state is saved, and
-            none with None.
+        head: Any head, split or not, or another block with a ``weight``.
+        trainer: The one that updates the centres. Only their state is saved, and none with None.
         step: Any count of progress.
         extra: Stored with the rest, such as a backbone. Only rank 0's counts.
-        comm: The mpi4py communicator whose ranks each have a copy of an ordinary head. Rank 0 saves
-            its copy. By default the process acts alone. A sharded head has its own.
+        comm: The mpi4py communicator whose ranks each have a copy of the head. Rank 0 saves
+            its copy. By default the process acts alone. A head with ``comm`` uses its own.
         timeout: With ``comm``, how many seconds to wait for another rank.
 
     Raises:
@@ -92,13 +92,12 @@ def save_checkpoint(
             raise ValueError(f"save_checkpoint: step must be an integer >= 0, got {step!r}")
         if not isinstance(extra, (bytes, bytearray)):
             raise TypeError(f"save_checkpoint: extra must be bytes, got {type(extra).__name__}")
-        rows, _, sub_centers = _layout(exchange.caller, head)
-        arrays, counters = {"weight": head.weight.list_data()[0]}, None
-        if trainer is not None:
-            state = OptimizerState(exchange.caller, trainer, head.weight)
-            arrays.update(state.arrays())
-            counters = state.counters()
-        columns = _columns(arrays, len(rows))
+        pieces, _, sub_centers = _layout(exchange.caller, head)
+        contents = [_contents(exchange.caller, weight, trainer) for weight, _ in pieces]
+        layouts = [(_columns(c[0], len(rows)), c[1]) for c, (_, rows) in zip(contents, pieces)]
+        columns, counters = layouts[0]
+        if any(layout != layouts[0] for layout in layouts):
+            raise CheckpointError("the optimiser must have updated all of the head's shards alike")
         agreement.same = {
             "step": int(step),
             "the optimiser": counters,
@@ -112,9 +111,11 @@ def save_checkpoint(
     block_rows = max(1, _format.BLOCK_BYTES // max(column.row_bytes for column in columns))
     try:
         with _stage(exchange, "writing shards") as written:
-            path = _format.shard_path(folder, save, exchange.rank)
-            checksum = _format.write_shard(path, _blocks(arrays, block_rows))
-            written.mine = [rows.start, rows.stop, checksum]
+            written.mine = []
+            for place, ((arrays, _), (_, rows)) in enumerate(zip(contents, pieces)):
+                path = _format.shard_path(folder, save, exchange.rank * len(pieces) + place)
+                checksum = _format.write_shard(path, _blocks(arrays, block_rows))
+                written.mine.append([rows.start, rows.stop, checksum])
         with _stage(exchange, "committing"):
             if exchange.rank == 0:
                 manifest = Manifest(
@@ -123,7 +124,7 @@ def save_checkpoint(
                     sub_centers=sub_centers,
                     block_rows=block_rows,
                     columns=columns,
-                    shards=[ShardEntry(*entry) for entry in written.all],
+                    shards=[ShardEntry(*entry) for entries in written.all for entry in entries],
                     optimizer=counters,
                     extra_bytes=len(extra),
                     extra_crc32=zlib.crc32(extra),
@@ -144,16 +145,16 @@ def load_checkpoint(
 ) -> Checkpoint:
     """Loads the centres and their optimiser's state. If it fails, it changes nothing.
 
-    With a sharded head or ``comm``, every rank must call it, and reads the rows of its own classes.
-    It does not matter how the classes were split when they were saved.
+    If the head or the call has ``comm``, every rank must call it, and reads the rows of its own
+    classes. It does not matter over which ranks or devices they were split when they were saved.
 
     Args:
         folder: What was passed to :func:`save_checkpoint`.
-        head: A :class:`ShardedMarginSoftmax`, or any other head with a ``weight``.
-        trainer: The one that updates ``head.weight``, with the kind of optimiser that was saved.
+        head: Any head, split or not, or another block with a ``weight``.
+        trainer: The one that updates the centres, with the kind of optimiser that was saved.
             It keeps its own learning rate and other settings. None loads the centres alone.
-        comm: The mpi4py communicator whose ranks each have a copy of an ordinary head. All then get
-            the same checkpoint, or none does. A sharded head has its own.
+        comm: The mpi4py communicator whose ranks each have a copy of the head. All then get
+            the same checkpoint, or none does. A head with ``comm`` uses its own.
         timeout: With ``comm``, how many seconds to wait for another rank.
 
     Raises:
@@ -171,35 +172,63 @@ def load_checkpoint(
     exchange = _exchange_of("load_checkpoint", head, comm, timeout)
     with _stage(exchange, "load_checkpoint") as agreement:
         folder = _as_path(exchange.caller, folder)
-        rows, total_rows, sub_centers = _layout(exchange.caller, head)
-        state = None if trainer is None else OptimizerState(exchange.caller, trainer, head.weight)
+        pieces, total_rows, sub_centers = _layout(exchange.caller, head)
+        states = [
+            None if trainer is None else OptimizerState(exchange.caller, trainer, weight)
+            for weight, _ in pieces
+        ]
         manifest = _format.read_manifest(folder)
         agreement.same["the checkpoint's checksum"] = zlib.crc32(repr(manifest).encode())
-        _require_fit(folder, manifest, head.weight, total_rows, sub_centers)
+        _require_fit(folder, manifest, pieces[0][0], total_rows, sub_centers)
         extra = _format.read_extra(folder, manifest)
-        weight = _read_column(folder, manifest, 0, rows)
-        if state is not None:
-            nest = _read_state(folder, manifest, rows, state, weight)
-
-    def set_weight() -> None:
-        # Unlike set_data, this also takes a parameter that has no shape or no memory yet.
-        head.weight._load_init(weight.as_np_ndarray() if mx.is_np_array() else weight, None)
-
-    if state is not None and manifest.optimizer is not None:
-        state.replace(set_weight, nest, manifest.optimizer)
-    else:
-        set_weight()
+        installers = [
+            _read_piece(folder, manifest, weight, rows, state)
+            for (weight, rows), state in zip(pieces, states)
+        ]
+    for install in installers:
+        install()
     return Checkpoint(manifest.step, extra)
 
 
+def _contents(
+    caller: str, weight: mx.gluon.Parameter, trainer: mx.gluon.Trainer | None
+) -> tuple[dict[str, mx.nd.NDArray], dict[str, Any] | None]:
+    """Returns the arrays to save for one weight, and its optimiser's counters."""
+    arrays = {"weight": weight.list_data()[0]}
+    if trainer is None:
+        return arrays, None
+    state = OptimizerState(caller, trainer, weight)
+    return {**arrays, **state.arrays()}, state.counters()
+
+
+def _read_piece(
+    folder: Path,
+    manifest: Manifest,
+    weight: mx.gluon.Parameter,
+    rows: range,
+    state: OptimizerState | None,
+) -> Callable[[], None]:
+    """Reads one weight with its state, and returns the function that puts them in place."""
+    value = _read_column(folder, manifest, 0, rows)
+
+    def set_weight() -> None:
+        # Unlike set_data, this also takes a parameter that has no shape or no memory yet.
+        weight._load_init(value.as_np_ndarray() if mx.is_np_array() else value, None)
+
+    if state is None:
+        return set_weight
+    nest = _read_state(folder, manifest, rows, state, value)
+    return functools.partial(state.replace, set_weight, nest, manifest.optimizer or {})
+
+
 def _exchange_of(caller: str, head: mx.gluon.Block, comm: Any, timeout: float) -> Exchange:
-    if not isinstance(head, ShardedMarginSoftmax):
+    if not isinstance(head, MarginSoftmaxLoss) or head._centres.exchange.link is None:
         return Exchange(caller) if comm is None else Exchange.over(comm, caller, timeout)
     if comm is not None:
         raise ValueError(
             f"{caller}: comm must be None for a sharded head, which has its own, got {comm!r}"
         )
-    return dataclasses.replace(head._exchange, caller=caller)
+    return dataclasses.replace(head._centres.exchange, caller=caller)
 
 
 @contextlib.contextmanager
@@ -217,18 +246,20 @@ def _as_path(caller: str, folder: object) -> Path:
     return Path(folder)
 
 
-def _layout(caller: str, head: mx.gluon.Block) -> tuple[range, int, int]:
-    """Returns this rank's rows of the whole weight, the number of all, and a class's."""
+def _layout(
+    caller: str, head: mx.gluon.Block
+) -> tuple[list[tuple[mx.gluon.Parameter, range]], int, int]:
+    """Returns this process's weights with their rows, the number of all rows, and a class's."""
+    if isinstance(head, MarginSoftmaxLoss):
+        centres = head._centres
+        pieces = [(shard.weight, centres.rows_of(shard)) for shard in centres.shards]
+        return pieces, centres.num_classes * centres.sub_centers, centres.sub_centers
     weight = getattr(head, "weight", None)
     if not isinstance(weight, mx.gluon.Parameter) or len(weight.shape or ()) != 2:
         raise TypeError(
             f"{caller}: head must have a matrix Parameter named weight, got {type(head).__name__}"
         )
-    each = int(getattr(head, "_options", {}).get("sub_centers", 1))
-    if isinstance(head, ShardedMarginSoftmax):
-        rows = range(head.classes.start * each, head.classes.stop * each)
-        return rows, head.num_classes * each, each
-    return range(weight.shape[0]), weight.shape[0], each
+    return [(weight, range(weight.shape[0]))], weight.shape[0], 1
 
 
 def _columns(arrays: dict[str, mx.nd.NDArray], rows: int) -> list[Column]:

@@ -1,22 +1,5 @@
 """The errors of this package."""
 
+from .._mpi.errors import CheckpointError, RankError
 
-class RankError(RuntimeError):
-    """Another rank has failed, exited or fallen silent, or the ranks are out of step.
-
-    Example:
-        >>> issubclass(mxop_ext.distributed.RankError, RuntimeError)
-        True
-    """
-
-
-class CheckpointError(RuntimeError):
-    """A checkpoint cannot be written, is missing or damaged, or does not fit the head.
-
-    Example:
-        >>> try:
-        ...     mxop_ext.distributed.load_checkpoint("nowhere", mxop_ext.gluon.ArcFace(10))
-        ... except mxop_ext.distributed.CheckpointError as error:
-        ...     print(error)
-        load_checkpoint: nowhere/checkpoint.json is missing
-    """
+__all__ = ["CheckpointError", "RankError"]

@@ -10,9 +10,9 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ._exchange import Exchange
-from ._initializer import ShardInitializer
-from ._link import DEFAULT_TIMEOUT
+from .._mpi.exchange import Exchange
+from .._mpi.initializer import ShardInitializer
+from .._mpi.link import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
     Parameters = Union[mx.gluon.ParameterDict, Iterable[mx.gluon.Parameter]]

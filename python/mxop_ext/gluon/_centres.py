@@ -1,30 +1,212 @@
-"""What all heads do with their weight and their embeddings."""
+"""A head's class centres: one weight, or a shard of the classes on each device of each rank."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet.ndarray import NDArray
+
+from .._mpi.exchange import Exchange
+from .._mpi.initializer import ShardInitializer
+from ._arrays import loss_type, without_bfloat16
+from ._checks import require_sample_rate, require_size
+from ._optimizer_state import refresh_master_copy
+from ._parameters import get_parameter
+from ._sampling import accumulating, adds_to_sparse_gradient
+
+_MOST_ELEMENTS = 2**31 - 1  # In one array of MXNet 1.9.1.
 
 
-def loss_type(dtype: Any) -> str:
-    """Returns the type of the loss, for data or a weight of the given type."""
-    return "float64" if np.dtype(dtype) == np.float64 else "float32"
+@dataclasses.dataclass
+class Shard:
+    """Some adjacent classes, or all of them."""
+
+    classes: range
+    weight: mx.gluon.Parameter
+    device: mx.Context | None  # None if the weight is wherever the user initialises it.
+    graphs: dict[str, mx.nd.CachedOp] = dataclasses.field(default_factory=dict)
+
+    def centres(self, context: mx.Context) -> NDArray:
+        """Returns the weight's value as a legacy array, for a call that may be recorded."""
+        if adds_to_sparse_gradient(self.weight):
+            return accumulating(self.weight, context)
+        return self.weight.data(context).as_nd_ndarray()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "graphs": {}}  # A copy must not free the original's graphs.
 
 
-def without_bfloat16(array: mx.nd.NDArray) -> mx.nd.NDArray:
-    """Widens bfloat16, which NumPy would take for integers."""
-    if np.dtype(array.dtype).names != ("bfloat16",):
-        return array
-    return mx.nd.amp_cast(array.as_nd_ndarray(), dtype="float32")
+class Centres:
+    """Makes the weights among `params`. `exchange` has a link if the ranks split the classes."""
+
+    def __init__(
+        self,
+        params: mx.gluon.ParameterDict,
+        exchange: Exchange,
+        *,
+        num_classes: int,
+        in_units: int,
+        sub_centers: int,
+        sample_rate: float,
+        devices: Any,
+        shard_sizes: Any,
+        dtype: str,
+        initializer: str | mx.init.Initializer | None,
+    ) -> None:
+        self.exchange, self.owner = exchange, exchange.caller
+        self.devices = None if devices is None else _as_contexts(self.owner, devices)
+        places = self.devices or [None]
+        require_size(self.owner, "num_classes", num_classes, least=exchange.size * len(places))
+        require_size(self.owner, "sub_centers", sub_centers)
+        self.num_classes, self.sub_centers = int(num_classes), int(sub_centers)
+        self.sample_rate = require_sample_rate(self.owner, sample_rate)
+        #: Of all ranks' shards.
+        self.sizes = self._sizes(shard_sizes, exchange.size * len(places))
+        self._check_fit(in_units)
+        bounds = list(itertools.accumulate(self.sizes, initial=0))[exchange.rank * len(places) :]
+        self.shards: list[Shard] = []
+        for index, device in enumerate(places):
+            classes = range(bounds[index], bounds[index + 1])
+            weight = get_parameter(
+                params,
+                self.weight_name(index),
+                device,
+                shape=(len(classes) * sub_centers, in_units or (-1 if mx.is_np_shape() else 0)),
+                dtype=dtype,
+                init=None if exchange.link else initializer,
+                allow_deferred_init=True,
+                grad_stype="row_sparse" if sample_rate < 1 else "default",
+            )
+            if exchange.link and not isinstance(weight.init, ShardInitializer):  # Unless shared.
+                weight.init = ShardInitializer(initializer, classes.start)
+            self.shards.append(Shard(classes, weight, device))
+
+    def weight_name(self, index: int) -> str:
+        """Returns the name of a shard's parameter, and of the head's attribute for it."""
+        return "weight" if self.devices is None else f"shard{index}_weight"
+
+    @property
+    def is_split(self) -> bool:
+        """Whether there are ranks or devices, even if only one."""
+        return self.exchange.link is not None or self.devices is not None
+
+    @property
+    def width(self) -> int | None:
+        """That of the embeddings, once it is known."""
+        width = self.shards[0].weight.shape[1]
+        return int(width) if width > 0 else None
+
+    @property
+    def loss_type(self) -> str:
+        """The type of the loss, and of all that the margins compute."""
+        return loss_type(self.shards[0].weight.dtype)
+
+    def rows_of(self, shard: Shard) -> range:
+        """Returns a shard's rows of the whole matrix."""
+        return range(shard.classes.start * self.sub_centers, shard.classes.stop * self.sub_centers)
+
+    def check_batch(self, data: NDArray, label: NDArray | None = None) -> None:
+        """Raises ValueError unless the shapes suit these centres."""
+        if data.ndim != 2 or data.shape[1] != (self.width or data.shape[1]):
+            rule = f"(batch, {self.width or 'dim'})"
+            raise ValueError(f"{self.owner}: data must have shape {rule}, got {data.shape}")
+        if label is not None and label.shape != data.shape[:1]:
+            raise ValueError(
+                f"{self.owner}: label must have shape (batch,) = {data.shape[:1]}, "
+                f"got {label.shape}"
+            )
+
+    def finish_deferred(self, width: int) -> None:
+        """Gives the weights that wait for it their width."""
+        for shard in self.shards:
+            if shard.weight._deferred_init:
+                self._check_fit(width)
+                shard.weight.shape = (shard.weight.shape[0], width)
+                shard.weight._finish_deferred_init()
+
+    def assign(self, matrix: Any) -> None:
+        """Sets the first rows of the whole weight. Each shard reads only its own of them."""
+        matrix = self._as_matrix(matrix)
+        for shard in self.shards:
+            if shard.weight._data is None and not shard.weight._deferred_init:
+                raise RuntimeError(f"{self.owner}: call initialize() before set_centres")
+        self._check_fit(matrix.shape[1])
+        with mx.autograd.pause():
+            for shard in self.shards:
+                rows = self.rows_of(shard)
+                if rows.start < len(matrix):
+                    self._assign_rows(
+                        shard.weight, matrix[rows.start : min(rows.stop, len(matrix))]
+                    )
+        self.finish_deferred(matrix.shape[1])
+
+    def _assign_rows(self, weight: mx.gluon.Parameter, rows: Any) -> None:
+        if not isinstance(rows, NDArray):
+            rows = mx.nd.array(rows, mx.cpu(), self.loss_type)
+        if len(rows) < weight.shape[0]:
+            self.finish_deferred(rows.shape[1])
+            value = weight.list_data()[0].as_nd_ndarray().copy()
+        else:  # A deferred weight then needs no random start.
+            value = mx.nd.empty(rows.shape, weight.list_ctx()[0], weight.dtype)
+        rows.copyto(value[: len(rows)])  # Which also casts.
+        weight.set_data(value.as_np_ndarray() if mx.is_np_array() else value)
+        refresh_master_copy(weight, rows)
+
+    def _as_matrix(self, matrix: Any) -> Any:
+        rule = f"{self.owner}: the centres must be"
+        if isinstance(matrix, NDArray):
+            matrix = matrix.as_nd_ndarray() if matrix.stype == "default" else matrix.todense()
+            matrix = without_bfloat16(matrix.detach())
+        elif (matrix := np.asanyarray(matrix)).dtype.kind not in "fiu":
+            raise TypeError(f"{rule} an array of real numbers, got one of {matrix.dtype}")
+        most, shape = self.num_classes * self.sub_centers, matrix.shape
+        if len(shape) != 2 or 0 in shape or shape[0] > most or shape[1] != (self.width or shape[1]):
+            wanted = f"(1 to {most}, {self.width or 'dim'})"
+            raise ValueError(f"{rule} of shape {wanted}, got {shape}")
+        if shape[0] % self.sub_centers:
+            raise ValueError(
+                f"{rule} whole classes of sub_centers = {self.sub_centers} rows, got {shape[0]}"
+            )
+        return matrix
+
+    def _sizes(self, shard_sizes: Any, count: int) -> list[int]:
+        if shard_sizes is None:
+            each, larger = divmod(self.num_classes, count)
+            return [each + (index < larger) for index in range(count)]
+        sizes = list(shard_sizes) if isinstance(shard_sizes, Iterable) else []
+        if (
+            len(sizes) != count
+            or not all(isinstance(size, numbers.Integral) and int(size) >= 1 for size in sizes)
+            or sum(sizes) != self.num_classes
+        ):
+            raise ValueError(
+                f"{self.owner}: shard_sizes must be {count} integers >= 1, one for each "
+                f"{'device' if self.devices else 'rank'}, that add up to num_classes "
+                f"({self.num_classes}), got {shard_sizes!r}"
+            )
+        return [int(size) for size in sizes]
+
+    def _check_fit(self, width: int) -> None:
+        most = _MOST_ELEMENTS // (max(int(width), 1) * self.sub_centers)
+        if max(self.sizes) > most:
+            raise ValueError(
+                f"{self.owner}: a shard must have at most {most} classes, since an MXNet array "
+                f"holds fewer than 2^31 elements, got {max(self.sizes)}; use more ranks or "
+                "devices, and name a device twice if need be"
+            )
 
 
-def centres_for(weight: mx.gluon.Parameter, data: mx.nd.NDArray) -> mx.nd.NDArray:
-    """Returns the weight on the data's device. A deferred one gets the data's width first."""
-    try:
-        return weight.data(data.ctx)
-    except mx.gluon.parameter.DeferredInitializationError:
-        weight.shape = (weight.shape[0], data.shape[1])
-        weight._finish_deferred_init()
-        return weight.data(data.ctx)
+def _as_contexts(owner: str, devices: Any) -> list[mx.Context]:
+    contexts = list(devices) if isinstance(devices, Iterable) else []
+    if not contexts or not all(isinstance(context, mx.Context) for context in contexts):
+        raise TypeError(
+            f"{owner}: devices must be a list of contexts, such as [mx.gpu(0), mx.gpu(1)], "
+            f"got {devices!r}"
+        )
+    return contexts

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._invoke import Array
-from ._centres import loss_type
 from ._checks import require_number
-from ._graph import add_to_state
-from ._per_sample import Batch, Form, PerSampleHead, option_of
+from .head import MarginSoftmaxLoss
+from .margins import Batch, Form, Margin, Terms, option_of
 
 
 def _one_for_each_class(owner: str, name: str, values: Any) -> NDArray[np.float64]:
@@ -59,7 +58,22 @@ def margins_from_counts(
     return smallest + (largest - smallest) * (sizes.min() / sizes) ** power
 
 
-class ClassMarginFace(PerSampleHead):
+class _ByClass(Margin):
+    __slots__ = ("_first",)  # Keeps it out of vars(), which are the settings.
+
+    def __init__(self, form: Form, first: NDArray[np.float64]) -> None:
+        self.form, self._first = form, first
+
+    def state(self) -> dict[str, Any]:
+        return {"margins": self._first}
+
+    def terms(self, batch: Batch[Array]) -> Terms:
+        # Clipping is for ignored rows. The loss reports any other label that is out of range.
+        taken = batch.F.take(batch.read("margins"), batch.label, mode="clip")
+        return Terms.of(self.form, batch.F.BlockGrad(taken))
+
+
+class ClassMarginFace(MarginSoftmaxLoss):
     """A fixed margin for each class, so that rare classes can have larger ones.
 
     Args:
@@ -78,17 +92,25 @@ class ClassMarginFace(PerSampleHead):
 
     def __init__(self, margins: ArrayLike, *, form: Form = "arc", **kwargs: Any) -> None:
         values = _one_for_each_class(type(self).__name__, "margins", margins)
-        looked_up: dict[str, Any] = {option_of(self, form): 0.0}
-        super().__init__(len(values), **looked_up, **kwargs)
-        self._own = {"form": form}
-        array = mx.np.array if mx.is_np_array() else mx.nd.array
-        self.margins = self.params.get_constant("margins", array(values, dtype="float64"))
-        self.margins.cast(loss_type(self.weight.dtype))
+        looked_up: dict[str, Any] = {option_of(type(self).__name__, form): None}
+        super().__init__(len(values), margin=_ByClass(form, values), **looked_up, **kwargs)
 
-    def _terms(self, batch: Batch[Array], **state: Array) -> dict[str, Array]:
-        F = batch.F
-        # As a mere input of an exported graph, the margins would be shrunk by weight decay.
-        margins = add_to_state(F, state["margins"], F.zeros_like(state["margins"]))
-        # Clipping is for ignored rows. The loss reports any other label that is out of range.
-        taken = F.take(margins, batch.label, mode="clip")
-        return {option_of(self, self._own["form"]): F.BlockGrad(taken)}
+    @property
+    def margin(self) -> Any:
+        """Each class's margin. Assign such an array, or one number for all.
+
+        They are a parameter, so that takes effect inside a parent's cached graph too.
+        """
+        return (self.margins._data or [self.margins.value])[0].asnumpy().astype(np.float64)
+
+    @margin.setter
+    def margin(self, size: Any) -> None:
+        owner, classes = type(self).__name__, self.num_classes
+        values = _one_for_each_class(
+            owner, "margin", [size] * classes if np.isscalar(size) else size
+        )
+        if len(values) != classes:
+            raise ValueError(f"{owner}: margin must have {classes} numbers, got {len(values)}")
+        with mx.autograd.pause():
+            for array in (self.margins.value, *(self.margins._data or [])):
+                array.as_nd_ndarray().detach()[:] = values

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from .._invoke import Array
 from ._checks import require_number
-from ._graph import is_training
-from ._per_sample import Batch, Form, PerSampleHead, option_of
+from .head import MarginSoftmaxLoss
+from .margins import Batch, Form, Margin, Terms, option_of
 
 
-class ElasticFace(PerSampleHead):
+@dataclasses.dataclass
+class _Gaussian(Margin):
+    form: Form
+    margin: float
+    std: float
+
+    def check(self, owner: str) -> None:
+        self.margin = require_number(owner, "margin", self.margin)
+        self.std = require_number(owner, "std", self.std, least=0)
+
+    def terms(self, batch: Batch[Array]) -> Terms:
+        return Terms.of(self.form, batch.noise() * self.std + self.margin)
+
+
+class ElasticFace(MarginSoftmaxLoss):
     """A Gaussian margin, drawn anew for each sample (Boutros et al., arXiv 2109.09416).
 
     The draws follow ``mx.random.seed``. Outside training mode, every sample gets the mean.
@@ -36,17 +51,7 @@ class ElasticFace(PerSampleHead):
         std: float = 0.05,
         **kwargs: Any,
     ) -> None:
-        drawn: dict[str, Any] = {option_of(self, form): 0.0}
-        super().__init__(num_classes, **drawn, **kwargs)
         if margin is None:
             margin = 0.5 if form == "arc" else 0.35
-        self._own = {
-            "form": form,
-            "margin": require_number(self, "margin", margin),
-            "std": require_number(self, "std", std, least=0),
-        }
-
-    def _terms(self, batch: Batch[Array], **state: Array) -> dict[str, Array]:
-        F, (form, margin, std) = batch.F, self._own.values()
-        noise = F.random.normal_like(batch.counted) * is_training(F, batch.counted)
-        return {option_of(self, form): F.BlockGrad(noise * std + margin)}
+        drawn: dict[str, Any] = {option_of(type(self).__name__, form): None}
+        super().__init__(num_classes, margin=_Gaussian(form, margin, std), **drawn, **kwargs)

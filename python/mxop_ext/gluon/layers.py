@@ -55,8 +55,8 @@ class OrthogonalDense(mx.gluon.HybridBlock):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        require_size(self, "units", units)
-        require_size(self, "in_units", in_units)
+        require_size("OrthogonalDense", "units", units)
+        require_size("OrthogonalDense", "in_units", in_units)
         if activation is not None and activation not in _ACTIVATIONS:
             raise ValueError(
                 f"OrthogonalDense: activation must be None or one of {', '.join(_ACTIVATIONS)}, "

@@ -2,18 +2,51 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
-import mxnet as mx
+import numpy as np
 
 from .._invoke import Array
-from ._centres import loss_type
 from ._checks import require_number
-from ._graph import add_to_state, is_training
-from ._per_sample import Batch, PerSampleHead
+from .head import MarginSoftmaxLoss
+from .margins import Batch, Margin, Terms
 
 
-class AdaFace(PerSampleHead):
+@dataclasses.dataclass
+class _Adaptive(Margin):
+    margin: float
+    h: float
+    rate: float
+    max_length: float | None
+
+    def check(self, owner: str) -> None:
+        self.margin = require_number(owner, "margin", self.margin)
+        self.h = require_number(owner, "h", self.h)
+        self.rate = require_number(owner, "rate", self.rate, least=0, most=1)
+        if self.max_length is not None:
+            self.max_length = require_number(owner, "max_length", self.max_length, least=0.001)
+
+    def state(self) -> dict[str, Any]:
+        return {"running_mean": 20.0, "running_std": 100.0}
+
+    def terms(self, batch: Batch[Array]) -> Terms:
+        F = batch.F
+        lengths = F.BlockGrad(batch.lengths())
+        if self.max_length is not None:  # The product keeps an overflow from passing for a length.
+            lengths = F.minimum(lengths, self.max_length) + lengths * 0
+        batch_mean = batch.mean(lengths)
+        squares = batch.sum(F.square(F.broadcast_sub(lengths, batch_mean)))
+        # Too few rows give 0 / 0, which moves nothing.
+        batch_std = F.sqrt(squares / F.relu(batch.sum(batch.counted) - 1))
+        mean = batch.follow("running_mean", batch_mean, self.rate)
+        std = batch.follow("running_std", batch_std, self.rate)
+        q = F.broadcast_div(F.broadcast_sub(lengths, mean), std + 0.001) * self.h
+        q = F.BlockGrad(F.clip(q, -1, 1))
+        return Terms(m2=q * -self.margin, m3=(1 + q) * self.margin)
+
+
+class AdaFace(MarginSoftmaxLoss):
     """A margin that adapts to the image's quality (Kim et al., arXiv 2204.00964).
 
     The target is ``cos(theta - margin * q) - margin * (1 + q)``, with the angle clipped to
@@ -27,8 +60,10 @@ class AdaFace(PerSampleHead):
     Args:
         num_classes: The number of classes.
         margin: In radians, and in units of the cosine.
-        h: The quality of an embedding that is one standard deviation longer than the mean.
+        h: The quality of an embedding that is one standard deviation longer than the mean. A
+            negative one takes short embeddings for the good ones.
         rate: The batch's share in the running statistics.
+        max_length: A longer embedding counts as this long. The paper's authors use 100.
         **kwargs: Those of :class:`MarginSoftmaxLoss`, except ``m2``, ``m3`` and ``fallback``.
 
     Attributes:
@@ -51,53 +86,57 @@ class AdaFace(PerSampleHead):
         margin: float = 0.4,
         h: float = 0.333,
         rate: float = 0.01,
+        max_length: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(num_classes, m2=0.0, m3=0.0, fallback="clip", **kwargs)
-        self._own = {
-            "margin": require_number(self, "margin", margin),
-            "h": require_number(self, "h", h, least=0),
-            "rate": require_number(self, "rate", rate, least=0, most=1),
-        }
-        self.running_mean = self._statistic("running_mean", 20.0)
-        self.running_std = self._statistic("running_std", 100.0)
-
-    def _statistic(self, name: str, start: float) -> mx.gluon.Parameter:
-        return self.params.get(
-            name,
-            grad_req="null",
-            differentiable=False,
-            shape=(1,),
-            dtype=loss_type(self.weight.dtype),
-            init=mx.init.Constant(start),
-        )
-
-    def _terms(self, batch: Batch[Array], **state: Array) -> dict[str, Array]:
-        F, margin = batch.F, self._own["margin"]
-        lengths = F.BlockGrad(batch.lengths())
-        count = F.sum(batch.counted, axis=0, keepdims=True)
-        batch_mean = F.sum(lengths * batch.counted, axis=0, keepdims=True) / count
-        squares = F.square(F.broadcast_sub(lengths, batch_mean)) * batch.counted
-        batch_std = F.sqrt(F.sum(squares, axis=0, keepdims=True) / F.relu(count - 1))
-        mean = self._follow(F, state["running_mean"], batch_mean)
-        std = self._follow(F, state["running_std"], batch_std)
-        q = F.broadcast_div(F.broadcast_sub(lengths, mean), std + 0.001) * self._own["h"]
-        q = F.BlockGrad(F.clip(q, -1, 1))
-        return {"m2": q * -margin, "m3": (1 + q) * margin}
-
-    def _follow(self, F: Any, running: Array, value: Array) -> Array:
-        change = (value - running) * self._own["rate"]
-        # Too few rows give 0 / 0, so this test for a finite value covers them too.
-        wanted = is_training(F, change) * (change * 0 == 0)
-        return add_to_state(F, running, F.where(wanted, change, F.zeros_like(change)))
+        adaptive = _Adaptive(margin, h, rate, max_length)
+        super().__init__(num_classes, margin=adaptive, m2=None, m3=None, fallback="clip", **kwargs)
 
 
-class MagFace(PerSampleHead):
+@dataclasses.dataclass
+class _ByMagnitude(Margin):
+    l_a: float
+    u_a: float
+    l_m: float
+    u_m: float
+    lambda_g: float
+
+    def check(self, owner: str) -> None:
+        self.l_a = require_number(owner, "l_a", self.l_a)
+        self.u_a = require_number(owner, "u_a", self.u_a)
+        self.l_m = require_number(owner, "l_m", self.l_m)
+        self.u_m = require_number(owner, "u_m", self.u_m, least=self.l_m)
+        self.lambda_g = require_number(owner, "lambda_g", self.lambda_g, least=0)
+        if not 0 < self.l_a < self.u_a:
+            raise ValueError(
+                f"{owner}: l_a and u_a must satisfy 0 < l_a < u_a, "
+                f"got {self.l_a:g} and {self.u_a:g}"
+            )
+
+    @property
+    def size(self) -> Any:
+        return np.array([self.l_m, self.u_m])
+
+    def resized(self, size: Any) -> Margin:
+        if np.shape(size) not in ((), (2,)):
+            raise ValueError(f"MagFace: margin must be (l_m, u_m) or one number, got {size!r}")
+        l_m, u_m = np.broadcast_to(size, 2).tolist()
+        return dataclasses.replace(self, l_m=l_m, u_m=u_m)
+
+    def terms(self, batch: Batch[Array]) -> Terms:
+        # F.clip would round its bounds to float32.
+        a = batch.F.minimum(batch.F.maximum(batch.lengths(), self.l_a), self.u_a)
+        slope = (self.u_m - self.l_m) / (self.u_a - self.l_a)
+        penalty = (1 / a + a / self.u_a**2) * self.lambda_g
+        return Terms(m2=(a - self.l_a) * slope + self.l_m, penalty=penalty)
+
+
+class MagFace(MarginSoftmaxLoss):
     """An angular margin that grows with the embedding's length (Meng et al., arXiv 2103.06627).
 
     With ``a`` the length clipped to [l_a, u_a], the margin runs linearly from ``l_m`` to ``u_m``,
     and each loss gains ``lambda_g * (1 / a + a / u_a**2)``. Both carry a gradient, which makes the
-    embeddings of easy images long.
+    embeddings of easy images long. ``head.margin`` is the array ``(l_m, u_m)``.
 
     Args:
         num_classes: The number of classes.
@@ -124,25 +163,5 @@ class MagFace(PerSampleHead):
         lambda_g: float = 35.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(num_classes, m2=0.0, **kwargs)
-        self._own = {
-            "l_a": require_number(self, "l_a", l_a),
-            "u_a": require_number(self, "u_a", u_a),
-            "l_m": require_number(self, "l_m", l_m),
-            "u_m": require_number(self, "u_m", u_m, least=l_m),
-            "lambda_g": require_number(self, "lambda_g", lambda_g, least=0),
-        }
-        if not 0 < l_a < u_a:
-            raise ValueError(
-                f"{type(self).__name__}: l_a and u_a must satisfy 0 < l_a < u_a, "
-                f"got {l_a!r} and {u_a!r}"
-            )
-
-    def _terms(self, batch: Batch[Array], **state: Array) -> dict[str, Array]:
-        l_a, u_a, l_m, u_m, lambda_g = self._own.values()
-        # F.clip would round its bounds to float32.
-        a = batch.F.minimum(batch.F.maximum(batch.lengths(), l_a), u_a)
-        return {
-            "m2": (a - l_a) * ((u_m - l_m) / (u_a - l_a)) + l_m,
-            "penalty": (1 / a + a / u_a**2) * lambda_g * batch.counted,
-        }
+        margin = _ByMagnitude(l_a, u_a, l_m, u_m, lambda_g)
+        super().__init__(num_classes, margin=margin, m2=None, **kwargs)

@@ -9,15 +9,11 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ._centres import without_bfloat16
-from ._checks import require_classes, require_number
-from .heads import MarginSoftmaxLoss
-
-
-def _unit(array: mx.nd.NDArray) -> NDArray[np.float64]:
-    rows = without_bfloat16(array).asnumpy().astype(np.float64)
-    with np.errstate(invalid="ignore"):  # An infinite row is meant to become NaN.
-        return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-290)
+from ._checks import require_number
+from ._over_shards import target_angles
+from ._whole_batch import WholeBatch
+from .head import MarginSoftmaxLoss
+from .margins import FixedMargin
 
 
 class SubCenterArcFace(MarginSoftmaxLoss):
@@ -34,7 +30,9 @@ class SubCenterArcFace(MarginSoftmaxLoss):
     def __init__(
         self, num_classes: int, *, margin: float = 0.5, sub_centers: int = 3, **kwargs: Any
     ) -> None:
-        super().__init__(num_classes, m2=margin, sub_centers=sub_centers, **kwargs)
+        super().__init__(
+            num_classes, margin=FixedMargin(m2=margin), m2=None, sub_centers=sub_centers, **kwargs
+        )
 
     def outliers(
         self, batches: Iterable[tuple[mx.nd.NDArray, mx.nd.NDArray]], *, degrees: float = 75.0
@@ -43,7 +41,8 @@ class SubCenterArcFace(MarginSoftmaxLoss):
 
         The dominant centre is the one that is nearest to most of the class's samples, in all
         batches together; of equal ones it is the first. Ignored rows are never listed, and rows
-        that are not finite always are.
+        that are not finite always are. With ``comm``, every rank passes equally many batches of its
+        own samples and gets indices into those, and all ranks' samples vote.
 
         Args:
             batches: Pairs of embeddings and labels. They are read once, and only the label and
@@ -57,34 +56,37 @@ class SubCenterArcFace(MarginSoftmaxLoss):
             >>> head.outliers([(data, mx.nd.zeros(3))])
             array([1])
         """
-        require_number(self, "degrees", degrees, least=0, most=180)
-        measured = [self._measure(batch) for batch in batches]
+        require_number(type(self).__name__, "degrees", degrees, least=0, most=180)
+        with mx.autograd.pause():
+            measured = [self._measure(batch) for batch in batches]
+        with self._centres.exchange.together("counting votes"):
+            pass  # A rank with more batches than the others is found here.
         if not measured:
             return np.empty(0, np.int64)
         labels, angles = map(np.concatenate, zip(*measured))
         counted = labels >= 0
         voters = counted & ~np.isnan(angles).any(axis=1)
-        votes = np.zeros((self._options["num_classes"], angles.shape[1]), np.int64)
+        votes = np.zeros((self.num_classes, angles.shape[1]), np.int64)
         np.add.at(votes, (labels[voters], angles[voters].argmin(axis=1)), 1)
+        self._centres.exchange.sum(votes)
         to_dominant = angles[np.arange(len(labels)), votes.argmax(axis=1)[labels]]
         return np.flatnonzero(counted & ~(to_dominant <= degrees))
 
     def _measure(self, batch: Any) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """Returns the labels, -1 if ignored, and the (N, K) angles to each label's centres."""
-        name, classes = type(self).__name__, self._options["num_classes"]
-        if not isinstance(batch, (tuple, list)) or [
-            isinstance(array, mx.nd.NDArray) for array in batch
-        ] != [True, True]:
+        centres, ignored = self._centres, self._options["ignore_label"]
+        kinds = (mx.nd.NDArray, list) if centres.devices else mx.nd.NDArray
+        is_pair = isinstance(batch, (tuple, list)) and len(batch) == 2
+        if not is_pair or not all(isinstance(part, kinds) for part in batch):
             raise TypeError(
-                f"{name}: batches must yield pairs of MXNet arrays, (embeddings, labels), "
+                f"{centres.owner}: batches must yield pairs of MXNet arrays, (embeddings, labels), "
                 f"got a {type(batch).__name__} that is no such pair"
             )
-        data, label = batch
-        self._check_batch(data, label)
-        centres = self._weight_for(data).as_nd_ndarray().reshape((classes, -1, data.shape[1]))
-        labels = require_classes(self, label.asnumpy(), classes, self._options["ignore_label"])
-        counted = labels != self._options["ignore_label"]
-        own = mx.nd.take(centres, label.as_nd_ndarray(), mode="clip")
-        cosines = np.einsum("nkd,nd->nk", _unit(own), _unit(data))
-        angles = np.degrees(np.arccos(np.clip(cosines, -1, 1)))
-        return np.where(counted, labels, -1), angles
+        stage = f"outliers of head {self._tag}"
+        whole = WholeBatch(centres, stage, *batch, ignore_label=ignored, labels_to_host=True)
+        labels = whole.own(whole.label).asnumpy()
+        angles = [
+            whole.own(target_angles(centres, whole, ignored, centre)).asnumpy()
+            for centre in range(centres.sub_centers)
+        ]
+        return np.where(labels != ignored, labels, -1), np.degrees(np.stack(angles, 1), dtype=float)

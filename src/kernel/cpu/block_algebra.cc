@@ -67,7 +67,8 @@ void SolveRecursively(const Matrix<T>& u, const Matrix<T>& z, const GemmScratch<
   if (u.rows <= kSubstitutionRows) return BackSubstitute(u, z);
   const Index top = RoundUp(u.rows / 2, kTileRows), bottom = u.rows - top;
   SolveRecursively(u.Block(top, top, bottom, bottom), z.Rows(top, bottom), scratch);
-  Gemm(u.Block(0, top, top, bottom), z.Rows(top, bottom), z.Rows(0, top), {true, -1}, scratch);
+  Gemm(u.Block(0, top, top, bottom), z.Rows(top, bottom), z.Rows(0, top), Update<T>::Subtract(),
+       scratch);
   SolveRecursively(u.Block(0, 0, top, top), z.Rows(0, top), scratch);
 }
 

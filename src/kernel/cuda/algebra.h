@@ -89,7 +89,7 @@ struct DeviceAlgebra {
       const Matrix<T> diagonal = u.Block(first, first, rows, rows), solved = z.Rows(first, rows);
       ForEach<Thread>(device, z.cols,
                       [=] __device__(Thread, Index col) { BackSubstitute(diagonal, solved, col); });
-      Gemm(device, u.Block(0, first, first, rows), solved, z.Rows(0, first), {true, -1});
+      Gemm(device, u.Block(0, first, first, rows), solved, z.Rows(0, first), Update<T>::Subtract());
     }
   }
 };

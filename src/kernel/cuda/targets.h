@@ -8,9 +8,11 @@ namespace mxop::cuda {
 
 class Targets {
  public:
-  Targets(Arena& arena, Index batch, Index classes)
+  // The label `first_class` is class 0.
+  Targets(Arena& arena, Index batch, Index classes, Index first_class = 0)
       : batch_(batch),
         classes_(classes),
+        first_class_(first_class),
         targets_(arena.Take<int>(batch)),
         counts_(arena.Take<int>(2 * classes)),
         first_bad_(arena),
@@ -62,8 +64,8 @@ class Targets {
 
   template <class Skip>
   __device__ void ReadRow(const Labels& labels, Index row, Skip skip) const {
-    const double label = labels[row];
-    const bool skipped = skip(row, label), valid = IsClass(label, classes_);
+    const double label = labels[row] - first_class_;
+    const bool skipped = skip(row, labels[row]), valid = IsClass(label, classes_);
     if (!skipped && !valid) first_bad_.Report(row);
     targets_[row] = static_cast<int>(!skipped && valid ? label : kIgnored);
   }
@@ -89,7 +91,7 @@ class Targets {
   }
 
  private:
-  Index batch_, classes_;
+  Index batch_, classes_, first_class_;
   int* targets_;
   int* counts_;
   FirstIndex first_bad_;

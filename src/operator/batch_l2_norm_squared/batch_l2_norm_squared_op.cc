@@ -17,11 +17,18 @@ Array AsRows(const Array& array) {
 }
 
 const auto kForward = [](const auto& call, const NoOptions&) {
-  Launch<SquaredNormForward>(call, AsRows(call.in[0]), call.out[0]);
+  Launch<SquaredNormForward>(call, [&](auto& job) {
+    job.x = AsRows(call.in[0]);
+    job.y = call.out[0];
+  });
 };
 
 const auto kBackward = [](const auto& call, const NoOptions&) {
-  Launch<SquaredNormBackward>(call, call.out_grad[0], AsRows(call.in[0]), AsRows(call.in_grad[0]));
+  Launch<SquaredNormBackward>(call, [&](auto& job) {
+    job.y_grad = call.out_grad[0];
+    job.x = AsRows(call.in[0]);
+    job.x_grad = AsRows(call.in_grad[0]);
+  });
 };
 
 std::vector<Value> SecondOrder(Graph& graph, const NoOptions&) {

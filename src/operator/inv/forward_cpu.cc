@@ -147,7 +147,7 @@ class Inverter<BlockAlgebra<T>> {
     for (const Range cols :
          {Range{0, block.begin}, Range{block.end, block.end < n_ ? a_.cols : n_}}) {
       algebra_.Multiply(panel.Transposed(), pivot_block.Cols(cols.begin, cols.size()),
-                        a_.Cols(cols.begin, cols.size()), {true});
+                        a_.Cols(cols.begin, cols.size()), Update<T>::Add());
     }
     algebra_.Copy(panel.Transposed(), columns);
     return true;

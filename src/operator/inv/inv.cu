@@ -122,7 +122,7 @@ Index InvertInBlocks(const InvForward<gpu, T>& job, const Device& device) {
       for (const auto& [col, cols] : {std::pair{Index{0}, first}, std::pair{end, n - end}}) {
         Fill(device, work.a.Block(first, col, width, cols), T{0});
         Gemm(device, work.a.Cols(first, width), pivot_rows.Cols(col, cols), work.a.Cols(col, cols),
-             {true});
+             Update<T>::Add());
       }
     }
     ForEach<Thread>(device, n * n, [=] __device__(Thread, Index i) {

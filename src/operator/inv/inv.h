@@ -33,8 +33,9 @@ template <class Algebra, class E>
 MXOP_SHARED void InverseGradient(const Algebra& algebra, const Matrix<E>& y,
                                  const Matrix<E>& y_grad, const Matrix<E>& product,
                                  const Matrix<E>& a_grad, bool add) {
+  using Scalar = typename Algebra::Scalar;
   algebra.Multiply(y_grad, y.Transposed(), product);
-  algebra.Multiply(y.Transposed(), product, a_grad, {add, -1});
+  algebra.Multiply(y.Transposed(), product, a_grad, Update<Scalar>::AddIf(add).Negated());
 }
 
 }  // namespace mxop

@@ -15,7 +15,11 @@ void InferShapes(Shapes& shapes, const Options&) {
 
 const auto kForward = [](const auto& call, const Options& options) {
   Index singular = kNoIndex;
-  Launch<InvForward>(call, call.in[0], call.out[0], &singular);
+  Launch<InvForward>(call, [&](auto& job) {
+    job.a = call.in[0];
+    job.inverse = call.out[0];
+    job.first_singular = &singular;
+  });
   if (options.check && singular != kNoIndex) {
     Fail("a must be invertible, got a zero pivot in ", MatrixAt(singular, call.in[0].shape),
          " (check=False gives NaN for it instead)");
@@ -23,7 +27,11 @@ const auto kForward = [](const auto& call, const Options& options) {
 };
 
 const auto kBackward = [](const auto& call, const Options&) {
-  Launch<InvBackward>(call, call.out_grad[0], call.out[0], call.in_grad[0]);
+  Launch<InvBackward>(call, [&](auto& job) {
+    job.inverse_grad = call.out_grad[0];
+    job.inverse = call.out[0];
+    job.a_grad = call.in_grad[0];
+  });
 };
 
 std::vector<Value> SecondOrder(Graph& g, const Options&) {

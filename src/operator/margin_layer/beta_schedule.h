@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <mutex>
 #include <optional>
 
 #include "host/options.h"
@@ -23,11 +22,13 @@ class BetaSchedule {
   }
 
   double ForForwardPass() {
-    const std::lock_guard lock(mutex_);
     const auto given = FromEnvironment<double>("BETA");
     dictated_ = given.has_value();
-    return beta_ = given.value_or(beta_);
+    return of_forward_pass_ = beta_ = given.value_or(beta_);
   }
+
+  // What the last forward pass got, whatever has happened since.
+  double ForMirror() const { return of_forward_pass_; }
 
   struct Step {
     Index passes;  // Backward, with this one.
@@ -35,7 +36,6 @@ class BetaSchedule {
   };
 
   Step AfterBackwardPass() {
-    const std::lock_guard lock(mutex_);
     const Step step{++passes_, beta_};
     if (!dictated_) Shrink(1);
     return step;
@@ -57,8 +57,7 @@ class BetaSchedule {
   }
 
   const BetaOptions options_;
-  std::mutex mutex_;
-  double beta_;
+  double beta_, of_forward_pass_ = 0;
   bool dictated_ = false;
   Index passes_ = 0;
 };

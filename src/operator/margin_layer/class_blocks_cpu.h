@@ -37,7 +37,7 @@ class LayerInBlocks {
       Multiply(RowsOf(weight_, classes), data, products, {}, {MemoryOf(RowsOf(weight_, next))});
       own.algebra.Copy(products.Transposed(),
                        AsMatrix(output.tensor).Cols(classes.begin, classes.size()),
-                       {output.adds()});
+                       Update<T>::AddIf(output.adds()));
     });
   }
 
@@ -53,11 +53,12 @@ class LayerInBlocks {
       const Span next_weight = data_grad.wanted() ? MemoryOf(RowsOf(weight_, next)) : Span{};
       const auto target = [&] { return RowsOf(AsMatrix(weight_grad.tensor), classes); };
       if (data_grad.wanted()) {
-        Multiply(grads, Pack(RowsOf(weight_, classes), own.packed_weight), own.data_grad, {true},
-                 {weight_grad.wanted() ? MemoryOf(target()) : next_weight});
+        Multiply(grads, Pack(RowsOf(weight_, classes), own.packed_weight), own.data_grad,
+                 Update<T>::Add(), {weight_grad.wanted() ? MemoryOf(target()) : next_weight});
       }
       if (weight_grad.wanted())
-        Multiply(grads.Transposed(), data, target(), {weight_grad.adds()}, {next_weight});
+        Multiply(grads.Transposed(), data, target(), Update<T>::AddIf(weight_grad.adds()),
+                 {next_weight});
     });
     for (int thread = 0; data_grad.wanted() && thread < threads_; ++thread) {
       const ThreadScratch& own = scratch.threads[thread];

@@ -20,7 +20,8 @@ template <class T>
 void Run(const MarginLayerForward<gpu, T>& job, const Device& device) {
   const Matrix<T> data = AsMatrix(job.data), weight = AsMatrix(job.weight);
   if (job.output.wanted()) {
-    Gemm(device, data, weight.Transposed(), AsMatrix(job.output.tensor), {job.output.adds()});
+    Gemm(device, data, weight.Transposed(), AsMatrix(job.output.tensor),
+         Update<T>::AddIf(job.output.adds()));
   }
   if (!job.training) {
     ForEach<Thread>(device, data.rows,
@@ -52,14 +53,15 @@ void Run(const MarginLayerBackward<gpu, T>& job, const Device& device) {
   RequireValid(device, targets, job.label, weight.rows);
 
   if (job.data_grad.wanted()) {
-    Gemm(device, output_grad, weight, data_grad, {job.data_grad.adds()});
+    Gemm(device, output_grad, weight, data_grad, Update<T>::AddIf(job.data_grad.adds()));
     ForEach<Warp>(device, data.rows, [=] __device__(Warp warp, Index row) {
       if (targets[row] == kIgnored) return;
       Spread(warp, 0, data.cols, [&](Index k) { job.CorrectData(row, targets[row], k); });
     });
   }
   if (job.weight_grad.wanted()) {
-    Gemm(device, output_grad.Transposed(), data, weight_grad, {job.weight_grad.adds()});
+    Gemm(device, output_grad.Transposed(), data, weight_grad,
+         Update<T>::AddIf(job.weight_grad.adds()));
     targets.GroupByClass(device);
     targets.ForEachRowByClass(device, [=] __device__(Warp warp, Index row) {
       Spread(warp, 0, data.cols, [&](Index k) { job.CorrectWeight(row, targets[row], k); });

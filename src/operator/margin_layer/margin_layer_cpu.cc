@@ -26,7 +26,7 @@ void Run(const MarginLayerForward<cpu, T>& job, const Device& device) {
   if (job.output.wanted() && LayerInBlocks<T>::Suits(data, weight)) {
     LayerInBlocks<T>(data, weight, device).Forward(job.output);
   } else if (job.output.wanted()) {
-    ParallelGemm(data, weight.Transposed(), output, {job.output.adds()},
+    ParallelGemm(data, weight.Transposed(), output, Update<T>::AddIf(job.output.adds()),
                  ScratchFor(device, data, weight));
   }
   for (Index row = 0; row < data.rows; ++row) {
@@ -58,10 +58,11 @@ void Run(const MarginLayerBackward<cpu, T>& job, const Device& device) {
   } else {
     const auto scratch = ScratchFor(device, data, weight);
     if (job.data_grad.wanted()) {
-      ParallelGemm(output_grad, weight, data_grad, {job.data_grad.adds()}, scratch);
+      ParallelGemm(output_grad, weight, data_grad, Update<T>::AddIf(job.data_grad.adds()), scratch);
     }
     if (job.weight_grad.wanted()) {
-      ParallelGemm(output_grad.Transposed(), data, weight_grad, {job.weight_grad.adds()}, scratch);
+      ParallelGemm(output_grad.Transposed(), data, weight_grad,
+                   Update<T>::AddIf(job.weight_grad.adds()), scratch);
     }
   }
   for (Index row = 0; row < data.rows; ++row) {

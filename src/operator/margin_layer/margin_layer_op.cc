@@ -55,15 +55,28 @@ void InferTypes(Types& types, const Options&) {
 template <class Xpu, class T>
 void Forward(const Call<Xpu, T>& call, const LayerMargin& margin) {
   if (call.training) RequireLabelTypeFits(call.in[kLabel].type, call.in[kWeight].shape[0]);
-  Launch<MarginLayerForward>(call, margin, call.training, call.in[kData], call.in[kWeight],
-                             call.in[kLabel], call.out[kOutput], call.out[kSlopes]);
+  Launch<MarginLayerForward>(call, [&](auto& job) {
+    job.margin = margin;
+    job.training = call.training;
+    job.data = call.in[kData];
+    job.weight = call.in[kWeight];
+    job.label = call.in[kLabel];
+    job.output = call.out[kOutput];
+    job.slopes = call.out[kSlopes];
+  });
 }
 
 template <class Xpu, class T>
 void Backward(const Call<Xpu, T>& call) {
-  Launch<MarginLayerBackward>(call, call.out_grad[kOutput], call.in[kData], call.in[kWeight],
-                              call.in[kLabel], call.out[kSlopes], call.in_grad[kData],
-                              call.in_grad[kWeight]);
+  Launch<MarginLayerBackward>(call, [&](auto& job) {
+    job.output_grad = call.out_grad[kOutput];
+    job.data = call.in[kData];
+    job.weight = call.in[kWeight];
+    job.label = call.in[kLabel];
+    job.slopes = call.out[kSlopes];
+    job.data_grad = call.in_grad[kData];
+    job.weight_grad = call.in_grad[kWeight];
+  });
 }
 
 template <class Xpu, class T>
@@ -71,7 +84,10 @@ void LogGradientNorms(const Call<Xpu, T>& call, double eps) {
   for (const Inputs input : {kData, kWeight}) {
     if (call.in_grad[input].request == Request::kSkip) continue;
     double squares = 0;
-    Launch<SumOfSquares>(call, call.in_grad[input], &squares);
+    Launch<SumOfSquares>(call, [&](auto& job) {
+      job.values = call.in_grad[input];
+      job.sum = &squares;
+    });
     Log(Text(input == kData ? "x" : "w", "_grad norm:", std::sqrt(squares + eps)));
   }
 }
@@ -96,7 +112,7 @@ OperatorSpec WithLogging(Operator<Options> layer) {
   return layer
       .Option("verbose", &Options::verbose,
               "Logs the norms of both gradients every so many backward passes; 0 never does.",
-              AtLeast(0))
+              CountOrFlag())
       .Option("eps", &Options::eps, "Added under the root of the logged norms.", AtLeast(0));
 }
 
@@ -134,7 +150,11 @@ MXOP_REGISTER(AmSoftmax);
 OperatorSpec LSoftmax() {
   using Options = LSoftmaxOptions;
   const auto forward = [](const auto& call, const Options& options) {
-    const double beta = call.training ? call.template state<BetaSchedule>().ForForwardPass() : 0;
+    BetaSchedule& schedule = call.template state<BetaSchedule>();
+    const bool is_mirror = call.mirroring == Mirroring::kIsMirror;
+    const double beta = !call.training ? 0
+                        : is_mirror    ? schedule.ForMirror()
+                                       : schedule.ForForwardPass();
     Forward(call, {LayerMargin::kMultiplicative, static_cast<double>(options.margin), 0, beta});
   };
   const auto backward = [](const auto& call, const Options& options) {

@@ -6,12 +6,9 @@ namespace {
 template <class T>
 struct Scratch {
   Scratch(Arena& arena, const MarginSoftmaxInputs& job, const Device& device)
-      : targets(arena, job.data.rows, job.classes()),
+      : targets(TakeTargets(arena, job)),
         directions(TakeRows<T>(arena, PaddedBatch(job.data.rows), job.data.cols)),
-        row_grads(arena.Take<RowGradient>(directions.rows)),
-        top_cosine(arena.Take<T>(directions.rows)),
-        factor(arena.Take<T>(directions.rows)),
-        uniform(arena.Take<T>(directions.rows)),
+        factors(arena, directions.rows),
         direction_grads(TakeRows<T>(arena, job.data.rows, directions.cols)),
         cosine_grads(TakeRows<T>(arena, ChunkCentres<T>(job), directions.rows)),
         weight(TakeWideRows<T>(arena, job.weight, cosine_grads.rows)),
@@ -22,10 +19,7 @@ struct Scratch {
 
   Targets targets;
   Matrix<T> directions;
-  RowGradient* row_grads;
-  T* top_cosine;
-  T* factor;  // RowGradient::others.
-  T* uniform;
+  RowFactors<T> factors;
   Matrix<T> direction_grads;  // sum_j g_j v_j.
   Matrix<T> cosine_grads;     // g / |w| for one chunk.
   Matrix<T> weight, weight_grad;
@@ -47,27 +41,26 @@ void StartRows(const MarginSoftmaxBackward<gpu, T>& job, const Scratch<T>& scrat
     const bool counts = job.Counts(n);
     PutDirection(warp, scratch.directions.Row(n), job.data, n, counts,
                  counts ? job.Summary(n).inverse_length : 0);
-    if (warp.rank() != 0) return;
-    const RowGradient grad = scratch.row_grads[n] = job.StartRow(n);
-    scratch.top_cosine[n] = counts ? job.Summary(n).others.top_cosine : 0;
-    scratch.factor[n] = grad.others;
-    scratch.uniform[n] = grad.uniform;
+    if (warp.rank() == 0) job.StartRow(n, scratch.factors);
   });
 }
 
 // A warp takes one centre. It also starts that centre's gradient with its radial part, to which
 // cuBLAS then adds. `products` may be scratch.cosine_grads itself.
-template <class T>
+template <class T, bool kHasRule>
 void DifferentiateChunk(const MarginSoftmaxBackward<gpu, T>& job, const Matrix<T>& products,
                         const Chunk<T>& chunk, const Scratch<T>& scratch, const Device& device) {
-  const T scale = job.options.scale, hidden = kHidden<T>;
+  const T scale = job.options.scale, hidden = kHidden<T>, filter_above = job.options.filter_above();
   ForEach<Warp>(device, products.rows, [=] __device__(Warp warp, Index i) {
     const Index centre = chunk.first + i;
     const T inverse_length = job.inverse_lengths.dptr_[centre];
     T radial = 0;
     SpreadPacks<T>(warp, products.cols, [&](Index first, Index) {
-      const Pack<T> factor = Load(scratch.factor + first), uniform = Load(scratch.uniform + first);
-      const Pack<T> top = Load(scratch.top_cosine + first);
+      const RowFactors<T>& rows = scratch.factors;
+      const Pack<T> factor = Load(rows.others + first), uniform = Load(rows.uniform + first);
+      const Pack<T> top = Load(rows.top_cosine + first);
+      const Pack<T> hard_above = kHasRule ? Load(rows.hard_above + first) : Pack<T>{};
+      const Pack<T> hard_shift = kHasRule ? Load(rows.hard_shift + first) : Pack<T>{};
       Pack<T> pack = Load(products.Row(i) + first);
       for (int s = 0; s < Pack<T>::kSize; ++s) {
         // An ignored row may hold anything, NaN included.
@@ -75,7 +68,11 @@ void DifferentiateChunk(const MarginSoftmaxBackward<gpu, T>& job, const Matrix<T
             (factor[s] != 0 || uniform[s] != 0) && pack[s] != hidden &&
             !IsCentreOf(centre, scratch.targets[first + s], job.options.sub_centers);
         const T cosine = counts ? pack[s] * inverse_length : 0;
-        const T grad = counts ? factor[s] * std::exp((cosine - top[s]) * scale) + uniform[s] : 0;
+        const NegativeRule<T> rule{filter_above, hard_above[s], hard_shift[s]};
+        const T value = kHasRule ? rule.Value(cosine) : cosine;
+        const T slope = kHasRule ? rule.Slope(cosine) : 1;
+        const T grad =
+            counts ? slope * (factor[s] * std::exp((value - top[s]) * scale) + uniform[s]) : 0;
         radial += grad * cosine;
         pack[s] = grad * inverse_length;
       }
@@ -96,7 +93,7 @@ void FinishWeightGrad(const MarginSoftmaxBackward<gpu, T>& job, const Chunk<T>& 
     const RowSummary& row = job.Summary(n);
     const Index i = job.TargetRow(scratch.targets[n], row.target) - chunk.first;
     if (i < 0 || i >= chunk.weight.rows) return;
-    const double factor = scratch.row_grads[n].target * row.target.inverse_length;
+    const double factor = scratch.factors.target[n] * row.target.inverse_length;
     Spread(warp, 0, job.data.cols, [&](Index k) {
       const double across = job.data.template Get<T>(n, k) * row.inverse_length -
                             row.target.cosine * (chunk.weight(i, k) * row.target.inverse_length);
@@ -124,7 +121,7 @@ void FinishDataGrad(const MarginSoftmaxBackward<gpu, T>& job, const Scratch<T>& 
     Spread(warp, 0, dim, [&](Index k) {
       double grad = sum[k] - radial * direction[k];
       if (target != kIgnored) {
-        grad += scratch.row_grads[n].target *
+        grad += scratch.factors.target[n] *
                 (job.weight.template Get<T>(w, k) * row.target.inverse_length -
                  row.target.cosine * (job.data.template Get<T>(n, k) * row.inverse_length));
       }
@@ -172,14 +169,17 @@ void Run(const MarginSoftmaxBackward<gpu, T>& job, const Device& device) {
       HideFartherCentres(device, products, job.inverse_lengths.dptr_ + first,
                          job.options.sub_centers);
     }
-    DifferentiateChunk(job, products, chunk, scratch, device);
+    const auto differentiate = job.options.has_negative_rule() ? DifferentiateChunk<T, true>
+                                                               : DifferentiateChunk<T, false>;
+    differentiate(job, products, chunk, scratch, device);
     const Factor<T> grads =
         scratch.round_grads(device, scratch.cosine_grads.Block(0, 0, count, batch));
     if (job.data_grad.wanted()) {
-      Gemm(device, grads.Transposed(), weight, scratch.direction_grads, {first > 0});
+      Gemm(device, grads.Transposed(), weight, scratch.direction_grads,
+           Update<T>::AddIf(first > 0));
     }
     if (job.weight_grad.wanted()) {
-      Gemm(device, grads, directions.FirstRows(batch), chunk.weight_grad, {true});
+      Gemm(device, grads, directions.FirstRows(batch), chunk.weight_grad, Update<T>::Add());
       FinishWeightGrad(job, chunk, scratch, device);
     }
   }

@@ -1,11 +1,12 @@
 #include "kernel/cpu/exp.h"
 #include "operator/margin_softmax_loss/class_blocks_cpu.h"
+#include "operator/margin_softmax_loss/target_angle_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 namespace {
 
 template <class T>
-struct RowScratch {
+struct RowGradScratch {
   WideRows<T> data, weight, data_grad;
 };
 
@@ -21,34 +22,35 @@ struct BlockScratch {
 
 template <class T>
 struct Scratch {
-  RowGradient* row_grads;
-  T* top_cosine;
-  T* factor;  // RowGradient::others.
-  T* uniform;
+  RowFactors<T> factors;
   Matrix<T> directions;
   T* packed_directions;
   T* packed_directions_transposed;
-  std::vector<RowScratch<T>> row_threads;
+  std::vector<RowGradScratch<T>> row_threads;
   std::vector<BlockScratch<T>> block_threads;
 };
 
 // Fills own.cosine_grads and own.radial. `cosines` may be own.cosine_grads itself.
-template <class T>
-void DifferentiateCosines(const Matrix<T>& cosines, const T* inverse_lengths, T scale,
-                          const Scratch<T>& shared, const BlockScratch<T>& own) {
-  const T *factors = shared.factor, *uniforms = shared.uniform, *tops = shared.top_cosine;
+template <class T, bool kHasRule>
+void DifferentiateCosines(const Matrix<T>& cosines, const T* inverse_lengths,
+                          const MarginSoftmaxOptions& options, const RowFactors<T> rows,
+                          const BlockScratch<T>& own) {
+  const T scale = options.scale, filter_above = options.filter_above();
   for (Index i = 0; i < cosines.rows; ++i) {
     const T* row = cosines.Row(i);
     T* grads = own.cosine_grads.Row(i);
     const T inverse_length = inverse_lengths[i];
     Vec<T> radial{};
     for (Index n = 0, size = cosines.cols; n < size; n += kLanes<T>) {
-      const Vec<T> factor = Load(factors + n), uniform = Load(uniforms + n);
+      const Vec<T> factor = Load(rows.others + n), uniform = Load(rows.uniform + n);
       // An ignored row may hold anything, NaN included.
       const Vec<T> cosine = Abs(factor) + Abs(uniform) == 0 ? Splat(kHidden<T>) : Load(row + n);
-      const Vec<T> grad = cosine == kHidden<T>
-                              ? Vec<T>{}
-                              : factor * Exp((cosine - Load(tops + n)) * scale) + uniform;
+      const NegativeRule<Vec<T>> rule{Splat(filter_above), Load(rows.hard_above + n),
+                                      Load(rows.hard_shift + n)};
+      const Vec<T> value = kHasRule ? rule.Value(cosine) : cosine;
+      Vec<T> grad = factor * Exp((value - Load(rows.top_cosine + n)) * scale) + uniform;
+      if constexpr (kHasRule) grad *= rule.Slope(cosine);
+      grad = cosine == kHidden<T> ? Vec<T>{} : grad;
       radial += grad * cosine;
       Store(grads + n, grad * inverse_length);
     }
@@ -123,7 +125,8 @@ class Backward {
     const Index padded = VectorBatch<T>(batch_), block = blocks_.largest();
     const Index data_grad_dim = job_.data_grad.wanted() ? dim_ : 0;
     const auto row_scratch = [&](Arena& own) {
-      return RowScratch<T>{{own, job_.data, 1}, {own, job_.weight, 1}, {own, job_.data_grad, 1}};
+      return RowGradScratch<T>{
+          {own, job_.data, 1}, {own, job_.weight, 1}, {own, job_.data_grad, 1}};
     };
     const auto block_scratch = [&](Arena& own) {
       return BlockScratch<T>{
@@ -137,10 +140,7 @@ class Backward {
           {own, job_.options.precision, device.isa, block, std::max(dim_, padded)}};
     };
     return {
-        arena.Take<RowGradient>(padded),
-        arena.Take<T>(padded),
-        arena.Take<T>(padded),
-        arena.Take<T>(padded),
+        RowFactors<T>(arena, padded),
         arena.TakeMatrix<T>(padded, dim_),
         arena.Take<T>(PackedSize<T>(batch_, dim_)),
         arena.Take<T>(Recomputes() ? PackedSize<T>(dim_, padded) : 0),
@@ -148,11 +148,8 @@ class Backward {
         ForEachThread(arena, blocks_.threads(), block_scratch)};
   }
 
-  void StartRow(Index n, const RowScratch<T>& own) const {
-    const RowGradient& grad = scratch_.row_grads[n] = job_.StartRow(n);
-    scratch_.factor[n] = grad.others;
-    scratch_.uniform[n] = grad.uniform;
-    scratch_.top_cosine[n] = job_.Counts(n) ? job_.Summary(n).others.top_cosine : 0;
+  void StartRow(Index n, const RowGradScratch<T>& own) const {
+    job_.StartRow(n, scratch_.factors);
     if (!job_.Counts(n)) return Fill(scratch_.directions.Rows(n, 1), T{0});
     PutScaled<T>(scratch_.directions.Row(n), own.data.ReadRow(n), job_.Summary(n).inverse_length,
                  dim_);
@@ -169,19 +166,22 @@ class Backward {
       MakeCosines(cosines, inverse_lengths, job_.options.sub_centers);
       HideTargets(cosines, centres, targets_, job_.options.sub_centers);
     }
-    DifferentiateCosines<T>(cosines, inverse_lengths, job_.options.scale, scratch_, own);
+    const auto differentiate = job_.options.has_negative_rule() ? DifferentiateCosines<T, true>
+                                                                : DifferentiateCosines<T, false>;
+    differentiate(cosines, inverse_lengths, job_.options, scratch_.factors, own);
 
     const Matrix<T> grads = own.cosine_grads.Block(0, 0, centres.size(), batch_);
     const Lookahead next_block = {MemoryOf<T>(job_.weight, next),
                                   next.end <= kept_.rows ? MemoryOf(RowsOf(kept_, next)) : Span{}};
     if (job_.data_grad.wanted()) {
-      own.gemm.Multiply(
-          grads.Transposed(), own.gemm.Pack(weight, own.packed_weight), own.direction_grads, {true},
-          job_.weight_grad.wanted() ? Lookahead{MemoryOf<T>(job_.weight_grad, centres)}
-                                    : next_block);
+      own.gemm.Multiply(grads.Transposed(), own.gemm.Pack(weight, own.packed_weight),
+                        own.direction_grads, Update<T>::Add(),
+                        job_.weight_grad.wanted()
+                            ? Lookahead{MemoryOf<T>(job_.weight_grad, centres)}
+                            : next_block);
     }
     own.weight_grad.Write(centres, [&](const Matrix<T>& weight_grad, bool add) {
-      own.gemm.Multiply(grads, directions_, weight_grad, {add}, next_block);
+      own.gemm.Multiply(grads, directions_, weight_grad, Update<T>::AddIf(add), next_block);
       RemoveRadialPart(weight, inverse_lengths, own.radial, weight_grad);
       AddTargets(weight, centres, weight_grad, own);
     });
@@ -195,13 +195,13 @@ class Backward {
       if (first < centres.begin || first >= centres.end) continue;
       const RowSummary& row = job_.Summary(n);
       const Index i = job_.TargetRow(targets_[n], row.target) - centres.begin;
-      AddAcross(weight_grad.Row(i), scratch_.row_grads[n].target * row.target.inverse_length,
+      AddAcross(weight_grad.Row(i), scratch_.factors.target[n] * row.target.inverse_length,
                 weight.Row(i), row.target.inverse_length, own.data.ReadRow(n), row.inverse_length,
                 row.target.cosine, dim_);
     }
   }
 
-  void FinishDataGrad(Index n, const RowScratch<T>& own) const {
+  void FinishDataGrad(Index n, const RowGradScratch<T>& own) const {
     own.data_grad.Write({n, n + 1}, [&](const Matrix<T>& grad, bool add) {
       if (!job_.Counts(n)) return add ? void() : Fill(grad, T{0});
       T* sum = scratch_.block_threads[0].direction_grads.Row(n);
@@ -212,7 +212,7 @@ class Backward {
       AddScaled(sum, direction, -Dot(sum, direction, dim_), dim_);
       const RowSummary& row = job_.Summary(n);
       if (targets_[n] != kIgnored) {
-        AddAcross(sum, scratch_.row_grads[n].target, own.data.ReadRow(n), row.inverse_length,
+        AddAcross(sum, scratch_.factors.target[n], own.data.ReadRow(n), row.inverse_length,
                   own.weight.ReadRow(job_.TargetRow(targets_[n], row.target)),
                   row.target.inverse_length, row.target.cosine, dim_);
       }

@@ -49,6 +49,10 @@ Matrix<T> ReadRows(const Device& device, const StoredRows& stored, Index first, 
   return buffer.Rows(0, count);
 }
 
+inline Targets TakeTargets(Arena& arena, const MarginSoftmaxInputs& job) {
+  return {arena, job.data.rows, job.classes(), job.options.first_class};
+}
+
 inline void ReadTargets(const Device& device, const Targets& targets,
                         const MarginSoftmaxInputs& job) {
   targets.Read(device, job.label,
@@ -72,6 +76,16 @@ __device__ void PutDirection(Warp warp, T* direction, const StoredRows& data, In
                              double inverse_length) {
   Spread(warp, 0, data.cols,
          [&](Index i) { direction[i] = wanted ? data.Get<T>(n, i) * inverse_length : 0; });
+}
+
+// Into `own`, and into `all` from `first_centre` on if that is wanted.
+template <class T>
+void MeasureCentres(const Matrix<T>& weight, Index first_centre, const Result<gpu, 1, T>& all,
+                    T* own, const Device& device) {
+  ForEach<Warp>(device, weight.rows, [=] __device__(Warp warp, Index i) {
+    const T inverse_length = InverseLength<T>(Length(warp, weight.Row(i), weight.cols));
+    if (warp.rank() == 0) all.Put(first_centre + i, own[i] = inverse_length);
+  });
 }
 
 // Of each class's centres, leaves a sample the first of the nearest, and any NaN.

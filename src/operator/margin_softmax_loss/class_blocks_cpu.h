@@ -15,14 +15,14 @@
 
 namespace mxop::MXOP_TARGET {
 
-// The class of each row, or kIgnored.
+// The class of each row among the weight's, or kIgnored.
 inline std::vector<Index> ReadTargets(const MarginSoftmaxInputs& job) {
   std::vector<Index> targets(job.data.rows, kIgnored);
   for (Index row = 0; row < job.data.rows; ++row) {
     const double label = job.label[row];
     if (job.HasNoTargetHere(label)) continue;
-    if (!IsClass(label, job.classes())) job.FailBadLabel(label, row);
-    targets[row] = static_cast<Index>(label);
+    if (!IsClass(label - job.options.first_class, job.classes())) job.FailBadLabel(label, row);
+    targets[row] = static_cast<Index>(label) - job.options.first_class;
   }
   return targets;
 }
@@ -81,6 +81,16 @@ Matrix<T> KeptCosines(float* words, Index centres, Index batch) {
   return {reinterpret_cast<T*>(words), centres, VectorBatch<T>(batch), PaddedBatch(batch), 1};
 }
 
+template <class T>
+void MeasureCentres(const Matrix<T>& weight, T* inverse_lengths) {
+  for (Index i = 0; i < weight.rows; ++i) {
+    const double length = Length(weight.Row(i), weight.cols);
+    // A denormal inverse would be flushed, and the centre's cosines with it.
+    const bool too_long = length > 1 / std::numeric_limits<T>::min();
+    inverse_lengths[i] = too_long ? NAN : InverseLength<T>(length);
+  }
+}
+
 // Turns the products of a block's weights with the directions into cosines. Of each class's
 // centres, it leaves a sample the first of the nearest, and any NaN.
 template <class T>
@@ -109,18 +119,6 @@ void HideTargets(const Matrix<T>& cosines, Range centres, const std::vector<Inde
     if (first < centres.begin || first >= centres.end) continue;
     for (Index i = 0; i < sub_centers; ++i) cosines(first - centres.begin + i, row) = kHidden<T>;
   }
-}
-
-// Elements [first, first + count) of a row, as doubles, times `factor`.
-template <class T>
-MXOP_INLINE Vec<double> LoadScaled(const T* row, double factor, Index first, Index count) {
-  typename VectorType<T, kLanes<double> * sizeof(T)>::Aligned narrow{};
-  if (count >= kLanes<double>) {
-    std::memcpy(&narrow, row + first, sizeof(narrow));
-  } else {
-    for (int lane = 0; lane < count; ++lane) narrow[lane] = row[first + lane];
-  }
-  return __builtin_convertvector(narrow, Vec<double>) * factor;
 }
 
 }  // namespace mxop::MXOP_TARGET

@@ -1,4 +1,5 @@
 #include "operator/margin_softmax_loss/chunks_cuda.h"
+#include "operator/margin_softmax_loss/target_angle_cuda.h"
 
 namespace mxop::cuda {
 namespace {
@@ -14,7 +15,7 @@ struct Tally {
 template <class T>
 struct Scratch {
   Scratch(Arena& arena, const MarginSoftmaxInputs& job, const Device& device)
-      : targets(arena, job.data.rows, job.classes()),
+      : targets(TakeTargets(arena, job)),
         rows(arena.Take<RowSummary>(job.data.rows)),
         directions(TakeRows<T>(arena, PaddedBatch(job.data.rows), job.data.cols)),
         products(TakeRows<T>(arena, ChunkCentres<T>(job), directions.rows)),
@@ -40,69 +41,29 @@ struct Scratch {
   Rounder<T> round_directions, round_weight;
 };
 
-// 1 / length to double's precision, which the target's angle needs.
-template <class T>
-__device__ double ExactInverseLength(Warp warp, const StoredRows& matrix, Index row) {
-  if (sizeof(T) == sizeof(double)) {
-    return InverseLength<T>(Length(warp, matrix.As<T>().Row(row), matrix.cols));
-  }
-  double squares = 0;
-  Spread(warp, 0, matrix.cols, [&](Index i) {
-    const double value = matrix.Get<T>(row, i);
-    squares += value * value;
-  });
-  return InverseLengthOfSquares<T>(Sum(warp, squares));
-}
-
-template <class T>
-__device__ void ConsiderCentre(Warp warp, const MarginSoftmaxInputs& job, Index n, Index target,
-                               Index centre, RowSummary& row) {
-  const Index w = target * job.options.sub_centers + centre;
-  const double inverse_length = ExactInverseLength<T>(warp, job.weight, w);
-  const auto u = [&](Index i) { return job.data.Get<T>(n, i) * row.inverse_length; };
-  const auto v = [&](Index i) { return job.weight.Get<T>(w, i) * inverse_length; };
-  double cosine = 0, across_squared = 0, along = 0;
-  Spread(warp, 0, job.data.cols, [&](Index i) { cosine += u(i) * v(i); });
-  cosine = Sum(warp, cosine);
-  Spread(warp, 0, job.data.cols, [&](Index i) {
-    const double across = v(i) - cosine * u(i);
-    across_squared += across * across, along += across * u(i);
-  });
-  across_squared = Sum(warp, across_squared);
-  row.target.Consider(centre, inverse_length, cosine, across_squared, Sum(warp, along));
-}
-
 template <class T>
 void StartRows(const MarginSoftmaxForward<gpu, T>& job, const Scratch<T>& scratch,
                const Device& device) {
   ForEach<Warp>(device, scratch.directions.rows, [=] __device__(Warp warp, Index n) {
     const bool exists = n < job.data.rows;
-    const double inverse_length = exists ? ExactInverseLength<T>(warp, job.data, n) : 0;
-    PutDirection(warp, scratch.directions.Row(n), job.data, n, exists, inverse_length);
+    RowSummary row;
+    if (exists) row = job.StartRow(n, ExactInverseLength<T>(warp, job.data, n));
+    PutDirection(warp, scratch.directions.Row(n), job.data, n, exists, row.inverse_length);
     if (!exists) return;
-    RowSummary row = job.StartRow(n, inverse_length);
-    for (Index i = 0; scratch.targets[n] != kIgnored && i < job.options.sub_centers; ++i) {
-      ConsiderCentre<T>(warp, job, n, scratch.targets[n], i, row);
-    }
+    MeasureTarget<T>(warp, job, n, scratch.targets[n], row);
     if (warp.rank() == 0) scratch.rows[n] = row;
   });
   Fill(device, scratch.tallies, Tally<T>{});
 }
 
-template <class T>
-void MeasureCentres(const Matrix<T>& weight, Index first_centre, const Result<gpu, 1, T>& all,
-                    T* own, const Device& device) {
-  ForEach<Warp>(device, weight.rows, [=] __device__(Warp warp, Index i) {
-    const T inverse_length = InverseLength<T>(Length(warp, weight.Row(i), weight.cols));
-    if (warp.rank() == 0) all.Put(first_centre + i, own[i] = inverse_length);
-  });
-}
-
 // A thread takes one pack of samples through one slice, with a running maximum: a cosine above it
 // rescales the sum, and any other adds to it. Either way that is one exponential.
-template <class T>
-void TallyChunk(const Matrix<T>& products, Index first_centre, double scale, Index sub_centers,
+template <class T, bool kHasRule>
+void TallyChunk(const Matrix<T>& products, Index first_centre, const MarginSoftmaxOptions& options,
                 const Scratch<T>& scratch, const Device& device) {
+  const double scale = options.scale;
+  const Index sub_centers = options.sub_centers;
+  const T filter_above = options.filter_above();
   constexpr int kPack = Pack<T>::kSize;
   const Index batch = scratch.tallies.cols, slices = scratch.tallies.rows,
               packs = CeilDiv(batch, kPack);
@@ -111,12 +72,15 @@ void TallyChunk(const Matrix<T>& products, Index first_centre, double scale, Ind
     const Index slice = item / packs, first = item % packs * kPack;
     T top[kPack], exp_sum[kPack], cosine_sum[kPack], best_cosine[kPack];
     int best_centre[kPack], target[kPack];
+    NegativeRule<T> rule[kPack];
     for (int s = 0; s < kPack; ++s) {
       const bool exists = first + s < batch;
       const Tally<T> tally = exists ? scratch.tallies(slice, first + s) : Tally<T>{};
       top[s] = kBelowAllCosines, exp_sum[s] = cosine_sum[s] = 0;
       best_cosine[s] = tally.best_cosine, best_centre[s] = tally.best_centre;
       target[s] = static_cast<int>(exists ? scratch.targets[first + s] : kIgnored);
+      const RowSummary& row = scratch.rows[exists ? first + s : first];
+      if (kHasRule) rule[s] = {filter_above, T(row.hard_above), T(row.hard_shift)};
     }
     for (Index i = slice; i < products.rows; i += slices) {
       const Pack<T> pack = Load(products.Row(i) + first);
@@ -128,10 +92,11 @@ void TallyChunk(const Matrix<T>& products, Index first_centre, double scale, Ind
           best_cosine[s] = cosine, best_centre[s] = static_cast<int>(centre);
         }
         if (IsCentreOf(centre, target[s], sub_centers)) continue;
-        const T ratio = std::exp(-static_cast<T>(scale) * std::fabs(cosine - top[s]));
-        exp_sum[s] = cosine > top[s] ? exp_sum[s] * ratio + 1 : exp_sum[s] + ratio;
-        top[s] = cosine > top[s] ? cosine : top[s];
-        cosine_sum[s] += cosine;
+        const T value = kHasRule ? rule[s].Value(cosine) : cosine;
+        const T ratio = std::exp(-static_cast<T>(scale) * std::fabs(value - top[s]));
+        exp_sum[s] = value > top[s] ? exp_sum[s] * ratio + 1 : exp_sum[s] + ratio;
+        top[s] = value > top[s] ? value : top[s];
+        cosine_sum[s] += value;
       }
     }
     for (int s = 0; s < kPack; ++s) {
@@ -175,7 +140,23 @@ void FinishRows(const MarginSoftmaxForward<gpu, T>& job, const Scratch<T>& scrat
     others.exp_sum = Sum(warp, others.exp_sum);
     others.cosine_sum = Sum(warp, others.cosine_sum);
     const Index best = job.options.return_pred ? FindBest(warp, scratch.tallies, n, row) : -1;
-    if (warp.rank() == 0) job.PutRow(n, row, best);
+    warp.Sync();  // Every lane has read the row that the first one now replaces.
+    if (warp.rank() == 0) job.PutRow(n, scratch.rows[n] = row, best);
+  });
+}
+
+template <class T>
+void Reduce(const MarginSoftmaxForward<gpu, T>& job, const RowSummary* rows, const Device& device) {
+  ForEach<Block>(device, 1, [=] __device__(Block block, Index) {
+    double total = 0;
+    Index counted = 0;
+    Spread(block, 0, job.data.rows, [&](Index n) {
+      total += RowLoss(rows[n], job.options);
+      counted += job.Counts(n);
+    });
+    total = Sum(block, total);
+    counted = Sum(block, counted);
+    if (block.rank() == 0) job.PutReduced(total, counted);
   });
 }
 
@@ -197,9 +178,11 @@ void Run(const MarginSoftmaxForward<gpu, T>& job, const Device& device) {
     MeasureCentres(weight, first, job.inverse_lengths, scratch.inverse_lengths, device);
     Gemm(device, scratch.round_weight(device, weight), directions.Transposed(), products);
     HideFartherCentres(device, products, scratch.inverse_lengths, sub_centers);
-    TallyChunk(products, first, job.options.scale, sub_centers, scratch, device);
+    const auto tally = job.options.has_negative_rule() ? TallyChunk<T, true> : TallyChunk<T, false>;
+    tally(products, first, job.options, scratch, device);
   }
   FinishRows(job, scratch, device);
+  if (job.reduces()) Reduce(job, scratch.rows, device);
   ForEach<Thread>(device, 1, [=] __device__(Thread, Index) {
     job.kept_centres.Put(0, static_cast<int>(kept.rows));
   });

@@ -1,5 +1,6 @@
 #include "kernel/cpu/exp.h"
 #include "operator/margin_softmax_loss/class_blocks_cpu.h"
+#include "operator/margin_softmax_loss/target_angle_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 namespace {
@@ -66,35 +67,6 @@ void TallyOthers(const Matrix<T>& cosines, double scale, const Tally<T>& tally) 
   }
 }
 
-// 1 / length to double's precision, which the target's angle needs.
-template <class T>
-double ExactInverseLength(const T* row, Index dim) {
-  if constexpr (std::is_same_v<T, double>) return InverseLength<T>(Length(row, dim));
-  const double squares = SumOver<double>(dim, [=](Index i, Index n) {
-    const Vec<double> values = LoadScaled(row, 1, i, n);
-    return values * values;
-  });
-  return InverseLengthOfSquares<T>(squares);
-}
-
-template <class T>
-void ConsiderCentre(const T* x, const T* w, Index dim, Index centre, RowSummary& row) {
-  const double inverse_length = ExactInverseLength(w, dim);
-  const auto u = [&](Index i, Index n) { return LoadScaled(x, row.inverse_length, i, n); };
-  const auto v = [&](Index i, Index n) { return LoadScaled(w, inverse_length, i, n); };
-  const double cosine = SumOver<double>(dim, [&](Index i, Index n) { return u(i, n) * v(i, n); });
-  const auto across = [&](Index i, Index n) { return v(i, n) - cosine * u(i, n); };
-  row.target.Consider(
-      centre, inverse_length, cosine,
-      SumOver<double>(dim, [&](Index i, Index n) { return across(i, n) * across(i, n); }),
-      SumOver<double>(dim, [&](Index i, Index n) { return across(i, n) * u(i, n); }));
-}
-
-template <class T>
-struct RowScratch {
-  WideRows<T> data, weight;
-};
-
 template <class T>
 struct BlockScratch {
   Tally<T> tally;
@@ -107,6 +79,7 @@ struct BlockScratch {
 template <class T>
 struct Scratch {
   RowSummary* rows;
+  T *hard_above, *hard_shift;  // Those of `rows`, to load in vectors.
   Matrix<T> directions;
   T* packed_directions;
   std::vector<RowScratch<T>> row_threads;
@@ -140,19 +113,19 @@ class Forward {
       blocks_.ForEach(thread, [&](Range centres, Range next) { RunBlock(centres, next, own); });
     });
     for (Index n = 0; n < batch_; ++n) FinishRow(n);
+    if (job_.reduces()) Reduce();
     job_.kept_centres.Put(0, kept_.rows);
   }
 
  private:
   Scratch<T> Layout(Arena& arena, const Device& device) const {
     const Index padded = VectorBatch<T>(batch_), block = blocks_.largest();
-    const int row_threads = ThreadsFor(device.threads, 1.0 * batch_ * dim_ * sub_centers_, batch_);
-    return {arena.Take<RowSummary>(batch_), arena.TakeMatrix<T>(padded, dim_),
+    return {arena.Take<RowSummary>(batch_),
+            arena.Take<T>(batch_),
+            arena.Take<T>(batch_),
+            arena.TakeMatrix<T>(padded, dim_),
             arena.Take<T>(PackedSize<T>(dim_, padded)),
-            ForEachThread(arena, row_threads,
-                          [&](Arena& own) {
-                            return RowScratch<T>{{own, job_.data, 1}, {own, job_.weight, 1}};
-                          }),
+            TakeRowScratch<T>(arena, job_, device),
             ForEachThread(arena, blocks_.threads(), [&](Arena& own) {
               return BlockScratch<T>{{own, padded},
                                      own.TakeMatrix<T>(block, padded),
@@ -166,9 +139,9 @@ class Forward {
     const T* x = own.data.ReadRow(n);
     RowSummary& row = scratch_.rows[n] = job_.StartRow(n, ExactInverseLength(x, dim_));
     PutScaled<T>(scratch_.directions.Row(n), x, row.inverse_length, dim_);
-    for (Index i = 0; targets_[n] != kIgnored && i < sub_centers_; ++i) {
-      ConsiderCentre(x, own.weight.ReadRow(targets_[n] * sub_centers_ + i), dim_, i, row);
-    }
+    MeasureTarget(job_, x, own.weight, targets_[n], row);
+    scratch_.hard_above[n] = row.hard_above;
+    scratch_.hard_shift[n] = row.hard_shift;
   }
 
   void RunBlock(Range centres, Range next, const BlockScratch<T>& own) const {
@@ -176,17 +149,38 @@ class Forward {
     const Matrix<T> cosines =
         centres.end <= kept_.rows ? RowsOf(kept_, centres) : own.cosines.Rows(0, centres.size());
     own.gemm.Multiply(weight, directions_, cosines, {}, {MemoryOf<T>(job_.weight, next)});
+    MeasureCentres(weight, own.inverse_lengths);
     for (Index i = 0; i < weight.rows; ++i) {
-      const double length = Length(weight.Row(i), dim_);
-      // A denormal inverse would be flushed, and the centre's cosines with it.
-      const bool too_long = length > 1 / std::numeric_limits<T>::min();
-      own.inverse_lengths[i] = too_long ? NAN : InverseLength<T>(length);
       job_.inverse_lengths.Put(centres.begin + i, own.inverse_lengths[i]);
     }
     MakeCosines(cosines, own.inverse_lengths, sub_centers_);
     if (wants_pred_) TallyBestCentre(cosines, centres.begin, own.tally);
     HideTargets(cosines, centres, targets_, sub_centers_);
-    TallyOthers(cosines, job_.options.scale, own.tally);
+    TallyOthers(job_.options.has_negative_rule() ? WithRule(cosines, own) : cosines,
+                job_.options.scale, own.tally);
+  }
+
+  // In the thread's own buffer, since the backward pass needs the kept cosines as they are.
+  Matrix<T> WithRule(const Matrix<T>& cosines, const BlockScratch<T>& own) const {
+    const Matrix<T> values = own.cosines.Rows(0, cosines.rows);
+    const Vec<T> filter_above = Splat<T>(job_.options.filter_above());
+    for (Index n = 0; n < cosines.cols; n += kLanes<T>) {
+      const NegativeRule<Vec<T>> rule{filter_above, Load(scratch_.hard_above + n, batch_ - n),
+                                      Load(scratch_.hard_shift + n, batch_ - n)};
+      for (Index i = 0; i < cosines.rows; ++i)
+        Store(&values(i, n), rule.Value(Load(&cosines(i, n))));
+    }
+    return values;
+  }
+
+  void Reduce() const {
+    double total = 0;
+    Index counted = 0;
+    for (Index n = 0; n < batch_; ++n) {
+      total += RowLoss(scratch_.rows[n], job_.options);
+      counted += job_.Counts(n);
+    }
+    job_.PutReduced(total, counted);
   }
 
   // The prediction is the lowest centre with the highest cosine, or none if a cosine was NaN.

@@ -21,8 +21,10 @@
 // With sub-centres, all of a class's rows but the nearest are "hidden" from a sample, as its own
 // class's are: they enter no sum and get no gradient.
 //
-// A shard holds some of the classes. Given summaries that were merged over all shards, its backward
-// pass gives its own rows of dw and its term of dx, which is linear in the g_j.
+// A NegativeRule replaces c_j by f(c_j) in the sums, which multiplies g_j by f'(c_j).
+//
+// A shard holds some of the classes, and does the first two parts only. Its output is ShardSums,
+// from which merge_shards.h does the third.
 #pragma once
 
 #include <algorithm>
@@ -31,9 +33,12 @@
 
 #include "kernel/labels.h"
 #include "kernel/stored_rows.h"
+#include "kernel/workspace.h"
 #include "operator/margin_softmax_loss/rows.h"
 
 namespace mxop {
+
+enum class Reduction { kNone, kMean, kSum };
 
 struct MarginSoftmaxOptions : Margin {
   Index ignore_label = -1;
@@ -41,8 +46,15 @@ struct MarginSoftmaxOptions : Margin {
   bool return_pred = false;
   Index sub_centers = 1;
   Precision precision = Precision::kFloat32;
-  bool use_sample_m2 = false, use_sample_m3 = false;
+  std::optional<double> interclass_threshold;
+  Reduction reduction = Reduction::kNone;
+  bool use_sample_m2 = false, use_sample_m3 = false, use_hard_negatives = false;
+  // A shard's classes start at first_class. It takes any other label for another shard's.
   bool is_shard = false;
+  Index first_class = 0;
+
+  bool has_negative_rule() const { return interclass_threshold || use_hard_negatives; }
+  double filter_above() const { return interclass_threshold.value_or(kAboveAllCosines); }
 };
 
 // A class's centres go through the kernels together, so their number bounds the workspace.
@@ -79,9 +91,9 @@ struct MarginSoftmaxInputs {
   MXOP_SHARED bool IsIgnored(double value) const {
     return value == static_cast<double>(options.ignore_label);
   }
-  // In a shard, the label one past the last stands for every class of the other shards.
   MXOP_SHARED bool HasNoTargetHere(double value) const {
-    return IsIgnored(value) || (options.is_shard && value == static_cast<double>(classes()));
+    return IsIgnored(value) ||
+           (options.is_shard && !IsClass(value - options.first_class, classes()));
   }
   MXOP_SHARED bool Counts(Index row) const { return row < data.rows && !IsIgnored(label[row]); }
 
@@ -96,32 +108,80 @@ struct MarginSoftmaxInputs {
   }
 };
 
+// Each row's own margins, which are added to the options'.
+template <class Xpu, class T>
+struct SampleMargins {
+  Tensor<Xpu, 1, T> m2, m3;
+
+  MXOP_SHARED void PutInto(RowSummary& row, Index n, const MarginSoftmaxOptions& options) const {
+    row.m2 = options.m2 + (options.use_sample_m2 ? m2.dptr_[n] : 0);
+    row.m3 = options.m3 + (options.use_sample_m3 ? m3.dptr_[n] : 0);
+  }
+};
+
+template <class Xpu, class T>
+struct SampleMarginGrads {
+  Result<Xpu, 1, T> m2, m3;
+
+  MXOP_SHARED void Put(Index n, const RowGradient& grad) const {
+    m2.Put(n, grad.m2);
+    m3.Put(n, grad.m3);
+  }
+};
+
+// A row's share in the output. A mean over no rows is zero.
+MXOP_SHARED double ShareOfRow(Reduction reduction, Index counted_rows) {
+  return reduction == Reduction::kMean && counted_rows > 0 ? 1.0 / counted_rows : 1;
+}
+
 template <class Xpu, class T>
 struct MarginSoftmaxForward : MarginSoftmaxInputs {
   bool expects_backward;
-  Tensor<Xpu, 1, T> sample_m2, sample_m3;
-  Result<Xpu, 1, T> loss;
+  SampleMargins<Xpu, T> margins;
+  Tensor<Xpu, 1, T> hard_above, hard_shift;
+  Result<Xpu, 1, T> loss;  // A shard has the next two in its place.
+  Result<Xpu, 2, double> shard_sums;
+  Result<Xpu, 1, T> best_cosine;
   Labels pred;
   Result<Xpu, 2, double> row_summaries;
   Result<Xpu, 1, T> inverse_lengths;  // Of the weight's rows.
   Result<Xpu, 1, float> kept_cosines;
-  Result<Xpu, 1, std::int32_t> kept_centres;  // One number.
+  Result<Xpu, 1, std::int32_t> kept_centres, counted_rows;  // One number each.
+
+  MXOP_SHARED bool reduces() const { return options.reduction != Reduction::kNone; }
 
   // A row's summary before any class has been seen.
   MXOP_SHARED RowSummary StartRow(Index n, double inverse_length) const {
     RowSummary row;
     row.inverse_length = inverse_length;
-    row.m2 = options.m2 + (options.use_sample_m2 ? sample_m2.dptr_[n] : 0);
-    row.m3 = options.m3 + (options.use_sample_m3 ? sample_m3.dptr_[n] : 0);
+    margins.PutInto(row, n, options);
     row.classes = static_cast<double>(classes());
+    if (!options.use_hard_negatives) return row;
+    // The floor keeps hidden cosines hidden. No comparison would show a NaN, so the row must.
+    row.hard_above = std::fmax(hard_above.dptr_[n], kBelowAllCosines);
+    row.hard_shift = hard_shift.dptr_[n];
+    if (std::isnan(hard_above.dptr_[n]) || !std::isfinite(row.hard_shift)) row.inverse_length = NAN;
     return row;
   }
 
   // `best_centre` matters only with return_pred. It is negative if there is none.
   MXOP_SHARED void PutRow(Index n, const RowSummary& row, Index best_centre) const {
-    loss.Put(n, RowLoss(row, options));
-    if (options.return_pred) pred.Put(n, best_centre < 0 ? -1 : best_centre / options.sub_centers);
+    if (loss.wanted() && !reduces()) loss.Put(n, RowLoss(row, options));
+    if (shard_sums.wanted()) {
+      reinterpret_cast<ShardSums*>(shard_sums.data())[n] =
+          Counts(n) ? ShardSums::Of(row, options.scale) : ShardSums{};
+    }
+    best_cosine.Put(n, row.best_cosine);
+    if (options.return_pred) {
+      pred.Put(n, best_centre < 0 ? -1 : options.first_class + best_centre / options.sub_centers);
+    }
     if (row_summaries.wanted()) reinterpret_cast<RowSummary*>(row_summaries.data())[n] = row;
+  }
+
+  // Last, if the job reduces: the sum of all rows' RowLoss, and how many of them count.
+  MXOP_SHARED void PutReduced(double total, Index counted) const {
+    loss.Put(0, total * ShareOfRow(options.reduction, counted));
+    counted_rows.Put(0, static_cast<std::int32_t>(counted));
   }
 
   // How many centres this pass keeps the cosines of.
@@ -133,28 +193,62 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
   }
 };
 
+// The numbers of each row that the walk over the centres reads, as arrays that load in vectors.
+// They go on past the batch, where they are those of a row that does not count.
+template <class T>
+struct RowFactors {
+  RowFactors(Arena& arena, Index rows)
+      : top_cosine(arena.Take<T>(rows)),
+        others(arena.Take<T>(rows)),
+        uniform(arena.Take<T>(rows)),
+        hard_above(arena.Take<T>(rows)),
+        hard_shift(arena.Take<T>(rows)),
+        target(arena.Take<double>(rows)) {}
+
+  MXOP_SHARED void Put(Index n, const RowSummary& row, const RowGradient& grad) const {
+    top_cosine[n] = row.others.top_cosine;
+    others[n] = grad.others;
+    uniform[n] = grad.uniform;
+    hard_above[n] = row.hard_above;
+    hard_shift[n] = row.hard_shift;
+    target[n] = row.target.CosineGradient(grad.angle);
+  }
+
+  T *top_cosine, *others, *uniform, *hard_above, *hard_shift;
+  double* target;  // The gradient of the target's cosine.
+};
+
 template <class Xpu, class T>
 struct MarginSoftmaxBackward : MarginSoftmaxInputs {
-  Tensor<Xpu, 1, T> loss_grad;
+  Tensor<Xpu, 1, T> loss_grad;  // A shard has the next in its place.
+  Tensor<Xpu, 2, double> shard_sums_grad;
   Tensor<Xpu, 2, double> row_summaries;
   Tensor<Xpu, 1, T> inverse_lengths;
   Tensor<Xpu, 1, float> kept_cosines;
-  Tensor<Xpu, 1, std::int32_t> kept_centres;
+  Tensor<Xpu, 1, std::int32_t> kept_centres, counted_rows;
   StoredRows data_grad, weight_grad;
-  Result<Xpu, 1, T> sample_m2_grad, sample_m3_grad;
+  SampleMarginGrads<Xpu, T> margin_grads;
 
   MXOP_SHARED const RowSummary& Summary(Index n) const {
     return reinterpret_cast<const RowSummary*>(row_summaries.dptr_)[n];
   }
 
-  // Delivers the gradients of the row's margins, and returns the rest. `n` may be padding.
-  MXOP_SHARED RowGradient StartRow(Index n) const {
-    if (n >= data.rows) return {};
-    const RowGradient grad =
-        Counts(n) ? RowLossGradient(Summary(n), options, loss_grad.dptr_[n]) : RowGradient{};
-    sample_m2_grad.Put(n, grad.m2);
-    sample_m3_grad.Put(n, grad.m3);
-    return grad;
+  // Delivers the gradients of the row's margins, and notes the rest. `n` may be padding.
+  MXOP_SHARED void StartRow(Index n, const RowFactors<T>& factors) const {
+    const RowGradient grad = Counts(n) ? GradientOfCountedRow(n) : RowGradient{};
+    if (n < data.rows) margin_grads.Put(n, grad);
+    factors.Put(n, Counts(n) ? Summary(n) : RowSummary{}, grad);
+  }
+
+  MXOP_SHARED RowGradient GradientOfCountedRow(Index n) const {
+    if (options.is_shard) {
+      return reinterpret_cast<const ShardSums*>(shard_sums_grad.dptr_)[n].PulledBack(Summary(n));
+    }
+    const double grad =
+        options.reduction == Reduction::kNone
+            ? loss_grad.dptr_[n]
+            : loss_grad.dptr_[0] * ShareOfRow(options.reduction, counted_rows.dptr_[0]);
+    return RowLossGradient(Summary(n), options, grad);
   }
 
   // `count` is the value of kept_centres, which is noise if the forward pass failed.

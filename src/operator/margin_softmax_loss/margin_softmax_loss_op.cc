@@ -1,111 +1,145 @@
+// The loss, and its first two parts as an operator for one shard of the classes.
 #include "operator/margin_softmax_loss/options_op.h"
 
 namespace mxop {
 namespace {
 
 using Options = MarginSoftmaxOptions;
-enum Inputs { kData, kWeight, kLabel, kSampleM2, kSampleM3 };
-enum Outputs { kLoss, kPred, kRowSummaries, kInverseLengths, kKeptCosines, kKeptCentres };
+enum Inputs { kLabel = kWeight + 1, kSampleM2, kSampleM3, kHardAbove, kHardShift };
+enum Outputs { kLoss, kPred, kRowSummaries, kInverseLengths, kKeptCosines, kKeptCentres, kLast };
+// In which the two operators differ.
+constexpr std::size_t kCountedRows = kLast, kBestCosine = kLoss, kShardSums = kLast;
 
 void InferShapes(Shapes& shapes, const Options& options) {
-  Dim batch{"batch"}, dim{"dim"};
-  Dim centres{options.sub_centers == 1 ? "num_classes" : "num_classes * sub_centers",
-              ElementCount({options.num_classes.value_or(kUnknownSize), options.sub_centers})};
+  Dim batch{"batch"};
+  Index centres = kUnknownSize;
   InBothDirections([&] {
-    shapes.in[kData].Is({&batch, &dim});
-    shapes.in[kWeight].Is({&centres, &dim});
-    for (const Inputs input : {kLabel, kSampleM2, kSampleM3}) shapes.in[input].Is({&batch});
-    shapes.out[kLoss].Is({&batch});
+    centres = InferMatrixShapes(shapes, options, batch);
+    for (const Inputs input : {kLabel, kSampleM2, kSampleM3, kHardAbove, kHardShift}) {
+      shapes.in[input].Is({&batch});
+    }
+    if (options.reduction == Reduction::kNone) shapes.out[kLoss].Is({&batch});
     shapes.out[kPred].Is({&batch});
   });
-  Require(centres.size == kUnknownSize || centres.size % options.sub_centers == 0,
-          "weight must have a multiple of sub_centers = ", options.sub_centers, " rows, got ",
-          centres.size);
+  if (options.reduction != Reduction::kNone) shapes.out[kLoss].IsScalar();
   shapes.out[kRowSummaries].Is(Shape{batch.size, kRowSummarySize});
-  shapes.out[kInverseLengths].Is({&centres});
+  shapes.out[kInverseLengths].Is(Shape{centres});
   shapes.out[kKeptCentres].Is(Shape{1});
-  const bool known = batch.size != kUnknownSize && centres.size != kUnknownSize;
-  shapes.out[kKeptCosines].Is(
-      Shape{known ? KeptCosineWords(batch.size, centres.size) : kUnknownSize});
+  const bool known = batch.size != kUnknownSize && centres != kUnknownSize;
+  shapes.out[kKeptCosines].Is(Shape{known ? KeptCosineWords(batch.size, centres) : kUnknownSize});
+  shapes.out[kLast].Is(options.is_shard ? Shape{batch.size, kShardSumsSize} : Shape{1});
 }
 
-// Below float64, data and weight may differ: mixed precision narrows the first only.
 void InferTypes(Types& types, const Options& options) {
-  TypeSlot &data = types.in[kData], &weight = types.in[kWeight], &loss = types.out[kLoss];
-  for (const TypeSlot* matrix : {&data, &weight}) {
-    matrix->IsOneOf({DType::kFloat16, DType::kBfloat16, DType::kFloat32, DType::kFloat64});
+  InferMatrixTypes(types, options);
+  const DType computed_in = types.out[kLoss].type();
+  for (const Inputs input : {kSampleM2, kSampleM3, kHardAbove, kHardShift}) {
+    types.in[input].Is(computed_in);
   }
-  weight.DefaultsTo(data.type());
-  data.DefaultsTo(weight.type());
-  const bool wide = data.type() == DType::kFloat64;
-  if (wide || weight.type() == DType::kFloat64) weight.IsSameAs(data);
-  Require(!wide || options.precision == Precision::kFloat32,
-          "precision must be 'float32', which rounds nothing, for float64 data, got 'bfloat16'");
-  if (data.type() != DType::kUnknown) loss.Is(wide ? DType::kFloat64 : DType::kFloat32);
-  types.in[kSampleM2].Is(loss.type());
-  types.in[kSampleM3].Is(loss.type());
   types.in[kLabel].IsOneOf(kLabelTypes);
-  types.out[kPred].IsSameAs(types.in[kLabel]);
-  types.in[kLabel].DefaultsTo(loss.type());
+  if (options.is_shard) {
+    types.out[kPred].Is(DType::kInt32);
+  } else {
+    types.out[kPred].IsSameAs(types.in[kLabel]);
+  }
+  types.in[kLabel].DefaultsTo(computed_in);
   types.out[kRowSummaries].Is(DType::kFloat64);
-  types.out[kInverseLengths].Is(loss.type());
+  types.out[kInverseLengths].Is(computed_in);
   types.out[kKeptCosines].Is(DType::kFloat32);
   types.out[kKeptCentres].Is(DType::kInt32);
-}
-
-MarginSoftmaxInputs InputsOf(const UntypedCall& call, const Options& options) {
-  return {options, call.in[kData], call.in[kWeight], call.in[kLabel]};
+  types.out[kLast].Is(options.is_shard ? DType::kFloat64 : DType::kInt32);
 }
 
 const auto kForward = [](const auto& call, const Options& options) {
-  const MarginSoftmaxInputs inputs = InputsOf(call, options);
-  RequireLabelTypeFits(inputs.label.type, inputs.classes());
-  const bool expects_backward = call.training || call.recording;
-  Launch<MarginSoftmaxForward>(call, inputs, expects_backward, call.in[kSampleM2],
-                               call.in[kSampleM3], call.out[kLoss], call.out[kPred],
-                               call.out[kRowSummaries], call.out[kInverseLengths],
-                               call.out[kKeptCosines], call.out[kKeptCentres]);
+  Launch<MarginSoftmaxForward>(call, [&](auto& job) {
+    FillMatrices(job, call, options);
+    job.label = call.in[kLabel];
+    RequireLabelTypeFits(job.label.type, job.classes());
+    job.expects_backward = call.training || call.recording;
+    job.margins.m2 = call.in[kSampleM2];
+    job.margins.m3 = call.in[kSampleM3];
+    job.hard_above = call.in[kHardAbove];
+    job.hard_shift = call.in[kHardShift];
+    if (options.is_shard) {
+      job.best_cosine = call.out[kBestCosine];
+      job.shard_sums = call.out[kShardSums];
+    } else {
+      job.loss = call.out[kLoss];
+      job.counted_rows = call.out[kCountedRows];
+    }
+    job.pred = call.out[kPred];
+    job.row_summaries = call.out[kRowSummaries];
+    job.inverse_lengths = call.out[kInverseLengths];
+    job.kept_cosines = call.out[kKeptCosines];
+    job.kept_centres = call.out[kKeptCentres];
+  });
 };
 
 const auto kBackward = [](const auto& call, const Options& options) {
-  Launch<MarginSoftmaxBackward>(
-      call, InputsOf(call, options), call.out_grad[kLoss], call.out[kRowSummaries],
-      call.out[kInverseLengths], call.out[kKeptCosines], call.out[kKeptCentres],
-      call.in_grad[kData], call.in_grad[kWeight], call.in_grad[kSampleM2], call.in_grad[kSampleM3]);
+  Launch<MarginSoftmaxBackward>(call, [&](auto& job) {
+    FillMatrices(job, call, options);
+    job.label = call.in[kLabel];
+    if (options.is_shard) {
+      job.shard_sums_grad = call.out_grad[kShardSums];
+    } else {
+      job.loss_grad = call.out_grad[kLoss];
+      job.counted_rows = call.out[kCountedRows];
+    }
+    job.row_summaries = call.out[kRowSummaries];
+    job.inverse_lengths = call.out[kInverseLengths];
+    job.kept_cosines = call.out[kKeptCosines];
+    job.kept_centres = call.out[kKeptCentres];
+    job.data_grad = call.in_grad[kData];
+    job.weight_grad = call.in_grad[kWeight];
+    job.margin_grads.m2 = call.in_grad[kSampleM2];
+    job.margin_grads.m3 = call.in_grad[kSampleM3];
+  });
 };
 
-Operator<Options> Loss(const std::string& name, const std::string& doc) {
-  return WithLossOptions({name, doc})
-      .Input("data", "Embeddings, of shape (batch, dim).")
-      .Input("weight", "Class centres, of shape (num_classes * sub_centers, dim).")
-      .Input("label", "The class of each row, of shape (batch,).")
-      .Input("sample_m2", "Added to m2 for each row, of shape (batch,).", &Options::use_sample_m2)
-      .Input("sample_m3", "Added to m3 for each row, of shape (batch,).", &Options::use_sample_m3)
+// `first` and `last` name the outputs that differ, and `reads` what else the backward pass needs.
+Operator<Options> OverClasses(Operator<Options> op, const std::string& first,
+                              const std::string& last, std::vector<Role> reads) {
+  reads.insert(reads.end(), {In(kData), In(kWeight), In(kLabel), Out(kRowSummaries),
+                             Out(kInverseLengths), Out(kKeptCosines), Out(kKeptCentres)});
+  return WithPrecision(WithScale(WithSampleMargins(WithLabel(WithMatrices(op)))))
+      .Input("hard_above", "Another class's cosine c above this, for each row, is hard.",
+             &Options::use_hard_negatives)
+      .Input("hard_shift", "A hard cosine counts as c * (hard_shift + c), for each row.",
+             &Options::use_hard_negatives)
+      .Option("use_hard_negatives", &Options::use_hard_negatives,
+              "Whether the inputs hard_above and hard_shift are given. They get no gradient.")
+      .Option("interclass_threshold", &Options::interclass_threshold,
+              "Another class's cosine above this counts as 0, and gets no gradient.",
+              Between(-1, 1))
+      .Option("return_pred", &Options::return_pred,
+              "Also returns the best class without the margin.")
       .Outputs(
-          {"output", "pred", "row_summaries", "inverse_lengths", "kept_cosines", "kept_centres"})
+          {first, "pred", "row_summaries", "inverse_lengths", "kept_cosines", "kept_centres", last})
       .Infer(InferShapes, InferTypes)
       .Forward(kForward)
-      .Backward({OutGrad(kLoss), In(kData), In(kWeight), In(kLabel), Out(kRowSummaries),
-                 Out(kInverseLengths), Out(kKeptCosines), Out(kKeptCentres)},
-                {InGrad(kData), InGrad(kWeight), InGrad(kSampleM2), InGrad(kSampleM3)}, kBackward);
+      .Backward(reads, {InGrad(kData), InGrad(kWeight), InGrad(kSampleM2), InGrad(kSampleM3)},
+                kBackward);
 }
 
 OperatorSpec MarginSoftmaxLoss() {
-  return Loss("mxop_margin_softmax_loss",
-              R"(The cross-entropy of each sample under a margin softmax.
+  const Operator<Options> op("mxop_margin_softmax_loss",
+                             R"(The cross-entropy of each sample under a margin softmax.
 
 The rows of data and weight are normalised. The logits are ``scale * cos(theta)``, and the target's
-is ``scale * (cos(m1 * theta + m2) - m3)``. ArcFace is m2=0.5, CosFace m3=0.35, SphereFace m1=1.35.)")
+is ``scale * (cos(m1 * theta + m2) - m3)``. ArcFace is m2=0.5, CosFace m3=0.35, SphereFace m1=1.35.)");
+  return OverClasses(WithMarginOptions(op), "output", "counted_rows",
+                     {OutGrad(kLoss), Out(kCountedRows)})
+      .Choice("reduction", &Options::reduction, {"none", "mean", "sum"},
+              "Returns each row's loss, their mean without the ignored rows, or their sum.")
       .VisibleOutputs([](const Options& options) { return options.return_pred ? 2 : 1; });
 }
 MXOP_REGISTER(MarginSoftmaxLoss);
 
-// For python/mxop_ext/distributed/_shards.py, which calls the backward pass itself.
 OperatorSpec Shard() {
-  OperatorSpec spec = Loss("_mxop_shard", "The loss over some of the classes, with all outputs.")
-                          .VisibleOutputs([](const Options&) { return kKeptCentres + 1; });
-  std::any_cast<Options&>(spec.defaults).is_shard = true;
-  return spec;
+  const Operator<Options> op("_mxop_shard", "Sums up each row over some of the classes.");
+  // The backward pass reads best_cosine only for its type.
+  return OverClasses(AsShard(op), "best_cosine", "sums", {OutGrad(kShardSums), Out(kBestCosine)})
+      .VisibleOutputs([](const Options&) { return int{kShardSums} + 1; });
 }
 MXOP_REGISTER(Shard);
 

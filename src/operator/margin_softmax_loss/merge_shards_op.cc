@@ -1,61 +1,64 @@
-// Merges the row summaries of all shards, for python/mxop_ext/distributed/_shards.py.
+#include "operator/margin_softmax_loss/merge_shards.h"
 #include "operator/margin_softmax_loss/options_op.h"
 
 namespace mxop {
 namespace {
 
-using Options = MarginSoftmaxOptions;
-enum MergeOutputs { kMergedLoss, kMerged, kBestShard };
+using Options = MergeOptions;
+enum Inputs { kSums, kLabel, kSampleM2, kSampleM3 };
 
-void InferMergeShapes(Shapes& shapes, const Options&) {
-  Dim shards{"shards"}, batch{"batch"}, summary{"summary", kRowSummarySize};
-  shapes.in[0].Is({&shards, &batch, &summary});
-  Require(shards.size != 0, "summaries must come from at least one shard, got none");
-  shapes.out[kMergedLoss].Is({&batch});
-  shapes.out[kMerged].Is({&batch, &summary});
-  shapes.out[kBestShard].Is({&batch});
+void InferShapes(Shapes& shapes, const Options&) {
+  Dim shards{"shards"}, batch{"batch"}, sums{"sums", kShardSumsSize};
+  InBothDirections([&] {
+    shapes.in[kSums].Is({&shards, &batch, &sums});
+    for (const Inputs input : {kLabel, kSampleM2, kSampleM3}) shapes.in[input].Is({&batch});
+    shapes.out[0].Is({&batch});
+  });
+  Require(shards.size != 0, "sums must come from at least one shard, got none");
 }
 
-void InferMergeTypes(Types& types, const Options&) {
-  types.in[0].Is(DType::kFloat64);
-  types.out[kMergedLoss].Is(DType::kFloat64);
-  types.out[kMerged].Is(DType::kFloat64);
-  types.out[kBestShard].Is(DType::kInt32);
+void InferTypes(Types& types, const Options&) {
+  for (const Inputs input : {kSums, kSampleM2, kSampleM3}) types.in[input].Is(DType::kFloat64);
+  types.in[kLabel].IsOneOf(kLabelTypes);
+  types.in[kLabel].DefaultsTo(DType::kFloat64);
+  types.out[0].Is(DType::kFloat64);
 }
 
-// The summaries have just come through the host's memory, so this has no CUDA kernel.
-const auto kMerge = [](const UntypedCall& call, const Options& options) {
-  Require(call.device.stream == nullptr, "summaries must be on the CPU, got a GPU");
-  const auto* summaries = static_cast<const RowSummary*>(call.in[0].data);
-  const Index shards = call.in[0].shape[0], batch = call.in[0].shape[1];
-  const Result<cpu, 1, double> loss = call.out[kMergedLoss];
-  const Result<cpu, 2, double> merged = call.out[kMerged];
-  const Labels best_shard = call.out[kBestShard];
-  for (Index n = 0; n < batch; ++n) {
-    RowSummary row = summaries[n];
-    Index best = 0;
-    for (Index shard = 1; shard < shards; ++shard) {
-      const RowSummary& more = summaries[shard * batch + n];
-      MergeShard(row, more, options.scale);
-      if (more.best_cosine > row.best_cosine || std::isnan(more.best_cosine)) {
-        row.best_cosine = more.best_cosine, best = shard;
-      }
-    }
-    loss.Put(n, RowLoss(row, options));
-    if (merged.wanted()) reinterpret_cast<RowSummary*>(merged.data())[n] = row;
-    best_shard.Put(n, std::isnan(row.best_cosine) ? -1 : best);
-  }
-};
-
-OperatorSpec MergeShards() {
-  return WithLossOptions({"_mxop_merge_shards", "The loss from all shards' row summaries."})
-      .Input("summaries", "Of shape (shards, batch, summary).")
-      .Outputs({"output", "merged", "best_shard"})
-      .VisibleOutputs([](const Options&) { return kBestShard + 1; })
-      .Infer(InferMergeShapes, InferMergeTypes)
-      .Forward(kMerge);
+template <class Xpu>
+void Run(const Call<Xpu, double>& call, const Options& options) {
+  Launch<MergeShards>(call, [&](auto& job) {
+    job.options = options;
+    job.is_backward = call.out_grad[0].type != DType::kUnknown;
+    job.sums = call.in[kSums];
+    job.label = call.in[kLabel];
+    job.margins.m2 = call.in[kSampleM2];
+    job.margins.m3 = call.in[kSampleM3];
+    job.loss = call.out[0];
+    job.loss_grad = call.out_grad[0];
+    job.sums_grad = call.in_grad[kSums];
+    job.margin_grads.m2 = call.in_grad[kSampleM2];
+    job.margin_grads.m3 = call.in_grad[kSampleM3];
+  });
 }
-MXOP_REGISTER(MergeShards);
+
+template <class Xpu>
+void Run(const Call<Xpu, float>&, const Options&) {}  // InferTypes rules it out.
+
+OperatorSpec Merge() {
+  const auto run = [](const auto& call, const Options& options) { Run(call, options); };
+  Operator<Options> op("_mxop_merge_shards", "Each row's loss, from the sums of all shards.");
+  op.Input("sums", "Those of _mxop_shard, stacked: of shape (shards, batch, 3).");
+  return WithMarginOptions(WithScale(WithSampleMargins(WithLabel(op))))
+      .RequiredOption("classes_in_use", &Options::classes_in_use, "Those that the sums are over.",
+                      AtLeast(1))
+      .Outputs({"output"})
+      .Infer(InferShapes, InferTypes)
+      .Forward(run)
+      .Backward({OutGrad(0), In(kSums), In(kLabel), In(kSampleM2), In(kSampleM3)},
+                {InGrad(kSums), InGrad(kSampleM2), InGrad(kSampleM3)}, run)
+      .BackwardWithoutWorkspace();  // Other ranks wait for this pass, in an order of their own.
+}
+MXOP_REGISTER(Merge);
 
 }  // namespace
 }  // namespace mxop

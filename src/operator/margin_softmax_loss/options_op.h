@@ -1,4 +1,4 @@
-// The options that the loss, its shards and their merge have in common.
+// What the definitions of the loss and of the operators around it have in common.
 #pragma once
 
 #include "host/operator.h"
@@ -6,31 +6,112 @@
 
 namespace mxop {
 
-inline Operator<MarginSoftmaxOptions> WithLossOptions(Operator<MarginSoftmaxOptions> op) {
-  using Options = MarginSoftmaxOptions;
+// Each of these takes an Operator whose options are, or derive from, MarginSoftmaxOptions.
+
+template <class Options>
+Operator<Options> WithScale(Operator<Options> op) {
   constexpr double kLargestScale = 1e30;  // Logits and their gradients must fit float32.
-  return op
-      .Option("scale", &Options::scale, "Multiplies the cosines.", AboveAndAtMost(0, kLargestScale))
-      .Option("m1", &Options::m1, "Multiplies the target's angle.", Above(0))
+  return op.Option("scale", &Options::scale, "Multiplies the cosines.",
+                   AboveAndAtMost(0, kLargestScale));
+}
+
+// For what turns a row's sums into its loss.
+template <class Options>
+Operator<Options> WithMarginOptions(Operator<Options> op) {
+  return op.Option("m1", &Options::m1, "Multiplies the target's angle.", Above(0))
       .Option("m2", &Options::m2, "Added to the target's angle, in radians.")
       .Option("m3", &Options::m3, "Subtracted from the target's cosine.")
       .Choice("fallback", &Options::fallback, {"monotone", "linear", "easy", "none", "clip"},
               "How the target's logit goes on where the margin would carry its angle past pi.")
-      .Option("ignore_label", &Options::ignore_label, "Rows with this label have no loss.")
-      .Option("num_classes", &Options::num_classes, "Lets a symbol infer the weight's shape.",
-              AtLeast(1))
-      .Option("return_pred", &Options::return_pred,
-              "Also returns the best class without the margin, in the label's type.")
+      .Choice("margin_gradient", &Options::margin_gradient, {"exact", "straight"},
+              "straight takes the margin for a constant shift of the target's cosine.")
       .Option("label_smoothing", &Options::label_smoothing,
               "The share of the target's probability that is spread over all classes.",
               Between(0, 1))
-      .Option("sub_centers", &Options::sub_centers,
-              "The number of adjacent rows of weight for each class. The nearest one counts.",
-              Between(1, kMostSubCenters))
-      .Choice("precision", &Options::precision, {"float32", "bfloat16"},
-              "bfloat16 rounds the operands of the matrix products. Sums stay in float32.")
       .Option("use_sample_m2", &Options::use_sample_m2, "Whether the input sample_m2 is given.")
       .Option("use_sample_m3", &Options::use_sample_m3, "Whether the input sample_m3 is given.");
+}
+
+template <class Options>
+Operator<Options> WithSampleMargins(Operator<Options> op) {
+  return op
+      .Input("sample_m2", "Added to m2 for each row, of shape (batch,).", &Options::use_sample_m2)
+      .Input("sample_m3", "Added to m3 for each row, of shape (batch,).", &Options::use_sample_m3);
+}
+
+template <class Options>
+Operator<Options> WithLabel(Operator<Options> op) {
+  return op.Input("label", "The class of each row, of shape (batch,).")
+      .Option("ignore_label", &Options::ignore_label, "Rows with this label have no loss.");
+}
+
+// The first two inputs.
+enum MatrixInputs { kData, kWeight };
+
+template <class Options>
+Operator<Options> WithMatrices(Operator<Options> op) {
+  return op.Input("data", "Embeddings, of shape (batch, dim).")
+      .Input("weight", "Class centres, of shape (num_classes * sub_centers, dim).")
+      .Option("num_classes", &Options::num_classes, "Lets a symbol infer the weight's shape.",
+              AtLeast(1))
+      .Option("sub_centers", &Options::sub_centers,
+              "The number of adjacent rows of weight for each class. The nearest one counts.",
+              Between(1, kMostSubCenters));
+}
+
+template <class Options>
+Operator<Options> WithPrecision(Operator<Options> op) {
+  return op.Choice("precision", &Options::precision, {"float32", "bfloat16"},
+                   "bfloat16 rounds the operands of the matrix products. Sums stay in float32.");
+}
+
+// For a weight that may hold only some of the classes.
+template <class Options>
+Operator<Options> AsShard(Operator<Options> op) {
+  return op.Default(&Options::is_shard, true)
+      .Option("first_class", &Options::first_class, "The class of the weight's first row.",
+              Between(0, INT32_MAX));
+}
+
+// Relates data and weight to the batch, and returns the weight's rows.
+inline Index InferMatrixShapes(Shapes& shapes, const MarginSoftmaxOptions& options, Dim& batch) {
+  Dim dim{"dim"};
+  Dim centres{options.sub_centers == 1 ? "num_classes" : "num_classes * sub_centers",
+              ElementCount({options.num_classes.value_or(kUnknownSize), options.sub_centers})};
+  InBothDirections([&] {
+    shapes.in[kData].Is({&batch, &dim});
+    shapes.in[kWeight].Is({&centres, &dim});
+  });
+  if (centres.size == kUnknownSize) return centres.size;
+  Require(centres.size % options.sub_centers == 0,
+          "weight must have a multiple of sub_centers = ", options.sub_centers, " rows, got ",
+          centres.size);
+  const Index end = options.first_class + centres.size / options.sub_centers;
+  Require(!options.is_shard || end <= INT32_MAX, "the classes must end below 2^31, got ", end);
+  return centres.size;
+}
+
+// The first output has the type that the kernels compute in. Below float64, data and weight may
+// differ: mixed precision narrows the first only.
+inline void InferMatrixTypes(Types& types, const MarginSoftmaxOptions& options) {
+  TypeSlot &data = types.in[kData], &weight = types.in[kWeight];
+  for (const TypeSlot* matrix : {&data, &weight}) {
+    matrix->IsOneOf({DType::kFloat16, DType::kBfloat16, DType::kFloat32, DType::kFloat64});
+  }
+  weight.DefaultsTo(data.type());
+  data.DefaultsTo(weight.type());
+  const bool wide = data.type() == DType::kFloat64;
+  if (wide || weight.type() == DType::kFloat64) weight.IsSameAs(data);
+  Require(!wide || options.precision == Precision::kFloat32,
+          "precision must be 'float32', which rounds nothing, for float64 data, got 'bfloat16'");
+  if (data.type() != DType::kUnknown) types.out[0].Is(wide ? DType::kFloat64 : DType::kFloat32);
+}
+
+inline void FillMatrices(MarginSoftmaxInputs& job, const UntypedCall& call,
+                         const MarginSoftmaxOptions& options) {
+  job.options = options;
+  job.data = call.in[kData];
+  job.weight = call.in[kWeight];
 }
 
 }  // namespace mxop

@@ -11,15 +11,36 @@ namespace mxop {
 // What happens once the margin would carry the angle past pi, where the cosine rises again.
 enum class Fallback { kMonotone, kLinear, kEasy, kNone, kClip };
 
+// Whether the margin is differentiated, or counts as a constant shift of the target's cosine.
+enum class MarginGradient { kExact, kStraight };
+
 struct Margin {
   double scale = 64;
   double m1 = 1, m2 = 0, m3 = 0;
   Fallback fallback = Fallback::kMonotone;
+  MarginGradient margin_gradient = MarginGradient::kExact;
   double label_smoothing = 0;
 };
 
 // Lower than any cosine: the start of a running maximum.
 inline constexpr double kBelowAllCosines = -2;
+inline constexpr double kAboveAllCosines = 2;
+
+// What another class's cosine counts as. V is a number, or a vector with one sample in each lane.
+template <class V>
+struct NegativeRule {
+  V filter_above;            // InsightFace's filter: such a class is taken for the same person.
+  V hard_above, hard_shift;  // CurricularFace's weight on the classes that beat the target.
+
+  MXOP_SHARED V Value(V cosine) const {
+    return cosine > filter_above ? V{}
+           : cosine > hard_above ? cosine * (hard_shift + cosine)
+                                 : cosine;
+  }
+  MXOP_SHARED V Slope(V cosine) const {
+    return cosine > filter_above ? V{} : cosine > hard_above ? hard_shift + 2 * cosine : V{} + 1;
+  }
+};
 
 // 1 / length, or 0 for a row too short to have a direction: its cosines and gradient are zero. The
 // threshold keeps 1 / length, and gradients that carry it, within T's range.
@@ -42,6 +63,16 @@ struct TargetAngle {
   double inverse_length = 0;  // Of the centre.
 
   MXOP_SHARED bool exists() const { return centre >= 0; }
+  MXOP_SHARED double radians() const { return std::atan2(sine, cosine); }
+
+  // Turns a gradient of the angle into one of the cosine. That grows as 1 / sine, but only ever
+  // multiplies v - c u or u - c v, whose length is the sine.
+  MXOP_SHARED double CosineGradient(double angle_grad) const {
+    // Below this the part of v across u is rounding noise. The loss has a cone's tip there, and
+    // zero is the natural subgradient. The product keeps a NaN.
+    constexpr double kParallel = 1e-14;
+    return sine < kParallel ? 0 * angle_grad : -angle_grad / sine;
+  }
 
   // Takes the squared length of v - c u, and its product with u. That product is c's rounding
   // error, which must not pass for an angle. A centre without a direction has none.
@@ -56,7 +87,7 @@ struct TargetAngle {
   }
 };
 
-// What the classes other than the target contribute.
+// What the classes other than the target contribute, with their cosines as NegativeRule has them.
 struct OtherClasses {
   double top_cosine = kBelowAllCosines;
   double exp_sum = 0;  // Of exp(scale (cosine - top_cosine)).
@@ -71,12 +102,13 @@ struct OtherClasses {
   }
 };
 
-// What the forward pass leaves for the backward pass, and what shards tell each other.
+// What the forward pass leaves for the backward pass.
 struct RowSummary {
   OtherClasses others;
   TargetAngle target;
   double inverse_length = 0;  // Of the data row.
   double m2 = 0, m3 = 0;      // The row's own.
+  double hard_above = kAboveAllCosines, hard_shift = 0;
   double classes = 0;
   double best_cosine = kBelowAllCosines;  // With return_pred: the prediction's, or NaN.
 };
@@ -90,7 +122,7 @@ struct TargetLogit {
 MXOP_SHARED TargetLogit ApplyMargin(const RowSummary& row, const Margin& margin) {
   constexpr double kClippedAngle = 0.001;  // AdaFace's.
   const double cosine = row.target.cosine, sine = row.target.sine, m2 = row.m2;
-  const double phi = margin.m1 * std::atan2(sine, cosine) + m2;
+  const double phi = margin.m1 * row.target.radians() + m2;
   if (!std::isfinite(m2 + row.m3)) return {NAN, NAN, NAN, NAN};  // No fallback may hide that.
   if (margin.fallback == Fallback::kEasy && cosine < 0) return {cosine, -sine, 0, 0};
   if (margin.fallback == Fallback::kLinear && phi > kPi) {
@@ -123,34 +155,51 @@ MXOP_SHARED double RowLoss(const RowSummary& row, const Margin& margin) {
 struct RowGradient {
   // Another class's cosine gets others * exp(scale (cosine - top_cosine)) + uniform.
   double others = 0, uniform = 0;
-  // The gradient of the target's cosine. It grows as 1 / sine, but only ever multiplies v - c u or
-  // u - c v, whose length is the sine.
-  double target = 0;
+  double angle = 0;  // The target's.
   double m2 = 0, m3 = 0;
 };
 
 MXOP_SHARED RowGradient RowLossGradient(const RowSummary& row, const Margin& margin,
                                         double loss_grad) {
-  // Below this the part of v across u is rounding noise. The loss has a cone's tip there, and zero
-  // is the natural subgradient.
-  constexpr double kParallel = 1e-14;
-  const TargetLogit target = ApplyMargin(row, margin);
+  TargetLogit target = ApplyMargin(row, margin);
+  if (margin.margin_gradient == MarginGradient::kStraight) {
+    target.by_angle = -row.target.sine;
+    target.by_m2 = target.by_m3 = 0;
+  }
   const double wrong = 1 / (1 + std::exp(-LogOddsAgainst(row, target.value, margin.scale)));
   const double factor = loss_grad * margin.scale, share = margin.label_smoothing / row.classes;
   const double logit_grad = factor * (margin.label_smoothing - share - wrong);
-  // The products with zero keep a NaN.
-  return {row.others.exp_sum == 0 ? 0 * factor : factor * wrong / row.others.exp_sum,
-          -factor * share,
-          row.target.sine < kParallel ? 0 * logit_grad
-                                      : -logit_grad * target.by_angle / row.target.sine,
-          logit_grad * target.by_m2, logit_grad * target.by_m3};
+  RowGradient grad;
+  // The product with zero keeps a NaN.
+  grad.others = row.others.exp_sum == 0 ? 0 * factor : factor * wrong / row.others.exp_sum;
+  grad.uniform = -factor * share;
+  grad.angle = logit_grad * target.by_angle;
+  grad.m2 = logit_grad * target.by_m2;
+  grad.m3 = logit_grad * target.by_m3;
+  return grad;
 }
 
-// Takes in the same row's summary over further classes.
-MXOP_SHARED void MergeShard(RowSummary& row, const RowSummary& more, double scale) {
-  row.others.Merge(more.others, scale);
-  if (more.target.exists()) row.target = more.target;
-  row.classes += more.classes;
-}
+// All that the loss needs to know of a row from one shard of the classes, or the gradient of that.
+// It is a differentiable function of the row and the shard's centres, and knows nothing of margins.
+struct ShardSums {
+  double soft_top = 0;  // log(sum of exp(scale cosine)) / scale over the other classes.
+  double cosine_sum = 0;
+  double angle = 0;  // Zero unless the shard holds the target.
+
+  MXOP_SHARED static ShardSums Of(const RowSummary& row, double scale) {
+    return {row.others.top_cosine + std::log(row.others.exp_sum) / scale, row.others.cosine_sum,
+            row.target.exists() ? row.target.radians() : 0};
+  }
+
+  // With these as the gradient of Of(row): d soft_top / d cosine is the class's share of exp_sum.
+  MXOP_SHARED RowGradient PulledBack(const RowSummary& row) const {
+    RowGradient grad;
+    grad.others = row.others.exp_sum == 0 ? 0 * soft_top : soft_top / row.others.exp_sum;
+    grad.uniform = cosine_sum;
+    grad.angle = angle;
+    return grad;
+  }
+};
+inline constexpr Index kShardSumsSize = sizeof(ShardSums) / sizeof(double);
 
 }  // namespace mxop

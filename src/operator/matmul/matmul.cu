@@ -44,7 +44,7 @@ void MultiplyDirectly(const ProductPlan& plan, const Device& device) {
   const Axes kept = axes.first, summed = axes.second;
   kept.Upload(device, plan.kept);
   summed.Upload(device, plan.summed);
-  const Update<T> update{plan.add};
+  const auto update = Update<T>::AddIf(plan.add);
   const Index elements = kept.items() * target.rows * target.cols;
   ForEach<Team>(device, elements, [=] __device__(Team team, Index i) {
     // Members share out the sum in chunks, which also keeps its rounding error small.
@@ -87,7 +87,7 @@ template <class T>
 void Run(const BatchedProduct<gpu, T>& job, const Device& device) {
   // cuBLAS pads a matrix to its tiles, and a call costs about as much as this many multiply-adds.
   constexpr double kSmallestForTiles = 8 * 8 * 8, kWorthACall = 1 << 17;
-  const ProductPlan& plan = job.plan;
+  const ProductPlan& plan = *job.plan;
   Repeat repeat;
   if (!plan.kept.empty() && !plan.MixesTypes()) {
     const BatchAxis axis = plan.kept.front();

@@ -142,17 +142,17 @@ void SumProducts(const ProductPlan& plan, Offsets start, const ProductBuffers<T>
       const Matrix<T> left = widened(plan.left, at.left, buffers.left);
       const Matrix<T> right = widened(plan.right, at.right, buffers.right);
       multiply(left, right, first == 0 ? target : buffers.partial,
-               Update<T>{term > first || (first == 0 && plan.add && !narrow)});
+               Update<T>::AddIf(term > first || (first == 0 && plan.add && !narrow)));
     }
-    if (first > 0) copy(buffers.partial, target, Update<T>{true});
+    if (first > 0) copy(buffers.partial, target, Update<T>::Add());
   }
-  if (narrow) copy(target, plan.target.At<float>(start.target), Update<T>{plan.add});
+  if (narrow) copy(target, plan.target.At<float>(start.target), Update<T>::AddIf(plan.add));
 }
 
 // The target is not empty, and no summed axis is.
 template <class Xpu, class T>
 struct BatchedProduct {
-  const ProductPlan& plan;
+  const ProductPlan* plan;
 };
 
 }  // namespace mxop

@@ -82,7 +82,7 @@ class Multiplier<BlockAlgebra<T>> {
 template <class T>
 void Run(const BatchedProduct<cpu, T>& job, const Device& device) {
   constexpr Index kLargestInLanes = sizeof(T) == 4 ? 15 : 11;  // Where the two meet, on AVX2.
-  const ProductPlan& plan = job.plan;
+  const ProductPlan& plan = *job.plan;
   Index sizes[] = {plan.left.rows, plan.left.cols, plan.right.cols};
   std::sort(std::begin(sizes), std::end(sizes));
   BatchSize size{ItemCount(plan.kept), sizes[1], sizes[2]};

@@ -59,10 +59,7 @@ void InferShapes(Shapes& shapes, const Options& options) {
   if (a.size() > 1) out.push_back(OuterSize(a, kA, options));
   if (b.size() > 1) out.push_back(OuterSize(b, kB, options));
   if (options.transout && a.size() > 1 && b.size() > 1) std::swap(out.back(), out.end()[-2]);
-  // The legacy API has no scalars. The mode may differ between the passes, so a known shape stands.
-  const std::optional<Shape>& known = shapes.out[0].shape();
-  if (out.empty() && (known ? !known->empty() : !NumpyShapesAreOn())) out = {1};
-  shapes.out[0].Is(out);
+  out.empty() ? shapes.out[0].IsScalar() : shapes.out[0].Is(out);
 }
 
 void InferTypes(Types& types, const Options&) {
@@ -139,7 +136,7 @@ void Multiply(const Call<Xpu, T>& call, const Side& left, const Side& right, con
     plan.AddAxis({size, {left.Stride(depth), right.Stride(depth), target.Stride(depth)}},
                  target.Size(depth) == 1);
   }
-  Launch<BatchedProduct>(call, plan);
+  Launch<BatchedProduct>(call, [&](auto& job) { job.plan = &plan; });
 }
 
 const auto kForward = [](const auto& call, const Options& options) {

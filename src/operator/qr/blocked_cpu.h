@@ -158,7 +158,7 @@ class BlockFactoriser {
                      const Matrix<T> weights = RowsOf(weights_, own).Cols(0, v.rows);
                      Gemm(x, v.Transposed(), dots, {}, scratch);
                      Gemm(dots, t, weights, {}, scratch);
-                     Gemm(weights, v, x, {true, -1}, scratch);
+                     Gemm(weights, v, x, Update<T>::Subtract(), scratch);
                    });
   }
 
@@ -167,7 +167,7 @@ class BlockFactoriser {
     algebra_.Assign(transposed, [&](Index j, Index i) {
       return i <= j ? transposed.Row(j)[i] * signs_[i] * column_sizes_[j] : 0;
     });
-    algebra_.Copy(transposed.Transposed(), r, {job_.r.adds()});
+    algebra_.Copy(transposed.Transposed(), r, Update<T>::AddIf(job_.r.adds()));
   }
 
   // Last panel first: a panel then meets only the columns from its own on.
@@ -178,7 +178,8 @@ class BlockFactoriser {
          first -= panel_width_) {
       ReflectBlock(PanelAt(first), {first, q_cols_}, TTransposed(PanelAt(first)));
     }
-    algebra_.Copy(columns_.Block(0, 0, q_cols_, m_).Transposed(), q, {job_.q.adds()});
+    algebra_.Copy(columns_.Block(0, 0, q_cols_, m_).Transposed(), q,
+                  Update<T>::AddIf(job_.q.adds()));
   }
 
   const QrForward<cpu, T>& job_;

@@ -98,7 +98,7 @@ __device__ void FactoriseOne(const Team& team, const QrForward<gpu, T>& job, Ind
   work.Factorise(team, 0, work.steps, n);
   if (job.r.wanted()) {
     const Matrix<T> r = AsMatrix(job.r.tensor, item);
-    const Update<T> update{job.r.adds()};
+    const auto update = Update<T>::AddIf(job.r.adds());
     algebra.Assign(
         r, [&](Index i, Index j) { return update.Apply(work.R(job.positive, i, j), r(i, j)); });
   }
@@ -111,7 +111,8 @@ __device__ void FactoriseOne(const Team& team, const QrForward<gpu, T>& job, Ind
       work.Reflect(part, j, work.q_columns.Row(col));
   });
   team.Sync();
-  algebra.Copy(work.q_columns.Transposed(), AsMatrix(job.q.tensor, item), {job.q.adds()});
+  algebra.Copy(work.q_columns.Transposed(), AsMatrix(job.q.tensor, item),
+               Update<T>::AddIf(job.q.adds()));
 }
 
 template <class T>
@@ -152,7 +153,7 @@ struct Blocked {
                     xvt = weights.Block(0, 0, x.rows, Width(first));
     Gemm(device, x, PanelV(first).Transposed(), xv);
     Gemm(device, xv, middle, xvt);
-    Gemm(device, xvt, PanelV(first), x, {true, -1});
+    Gemm(device, xvt, PanelV(first), x, Update<T>::Subtract());
   }
 
   Householder<T> work;
@@ -196,7 +197,7 @@ void FactoriseInBlocks(const QrForward<gpu, T>& job, const Device& device) {
       FactorisePanel(blocked, first, device);
     if (job.r.wanted()) {
       const Matrix<T> r = AsMatrix(job.r.tensor, item);
-      const Update<T> update{job.r.adds()};
+      const auto update = Update<T>::AddIf(job.r.adds());
       Assign(device, r, [=] __device__(Index i, Index j) {
         return update.Apply(work.R(positive, i, j), r(i, j));
       });
@@ -208,7 +209,8 @@ void FactoriseInBlocks(const QrForward<gpu, T>& job, const Device& device) {
       blocked.ReflectBlock(device, first, blocked.PanelT(first).Transposed(), work.q_columns,
                            first);
     }
-    Copy(device, work.q_columns.Transposed(), AsMatrix(job.q.tensor, item), {job.q.adds()});
+    Copy(device, work.q_columns.Transposed(), AsMatrix(job.q.tensor, item),
+         Update<T>::AddIf(job.q.adds()));
   }
 }
 

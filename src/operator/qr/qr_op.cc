@@ -30,8 +30,12 @@ void InferShapes(Shapes& shapes, const Options& options) {
 }
 
 const auto kForward = [](const auto& call, const Options& options) {
-  Launch<QrForward>(call, options.positive, call.in[0], call.out[options.q()],
-                    call.out[options.r()]);
+  Launch<QrForward>(call, [&](auto& job) {
+    job.positive = options.positive;
+    job.a = call.in[0];
+    job.q = call.out[options.q()];
+    job.r = call.out[options.r()];
+  });
 };
 
 const auto kBackward = [](const auto& call, const Options& options) {
@@ -42,8 +46,15 @@ const auto kBackward = [](const auto& call, const Options& options) {
          ToText(shape), " (the last columns of Q are not unique; use mode='reduced')");
   }
   Index singular = kNoIndex;
-  Launch<QrBackward>(call, options.check, call.out_grad[options.q()], call.out_grad[options.r()],
-                     call.out[options.q()], call.out[options.r()], call.in_grad[0], &singular);
+  Launch<QrBackward>(call, [&](auto& job) {
+    job.check = options.check;
+    job.q_grad = call.out_grad[options.q()];
+    job.r_grad = call.out_grad[options.r()];
+    job.q = call.out[options.q()];
+    job.r = call.out[options.r()];
+    job.a_grad = call.in_grad[0];
+    job.first_singular = &singular;
+  });
   if (options.check && singular != kNoIndex) {
     Fail(
         "a must have independent leading columns to have a gradient, got a zero on R's diagonal "
@@ -130,9 +141,13 @@ OperatorSpec BandMaskLike() {
       .Option("highest", &BandOptions::highest, "The last diagonal.")
       .Infer(infer_shapes, OneFloatType)
       .Forward([](const auto& call, const BandOptions& options) {
-        Launch<BandMask>(call, options.lowest, options.highest, call.out[0]);
+        Launch<BandMask>(call, [&](auto& job) {
+          job.lowest = options.lowest;
+          job.highest = options.highest;
+          job.mask = call.out[0];
+        });
       })
-      .Gradient([](Graph& g, const BandOptions&) { return std::vector{g.ZerosLike(g.in[0])}; });
+      .WithoutGradient();
 }
 MXOP_REGISTER(BandMaskLike);
 

@@ -142,3 +142,20 @@ def check_copies_of_an_ordinary_head_save_and_load_together(folder):
     np.testing.assert_array_equal(head.weight.data().asnumpy(), 1)
     with raises(ValueError, "save_checkpoint: comm must be None for a sharded head"):
         save_checkpoint(folder, *start(), comm=WORLD)
+
+
+def check_devices_and_ranks_are_interchangeable(folder):
+    head, trainer = start()
+    train(head, trainer, RANK)
+    save_checkpoint(folder / "ranks", head, trainer)
+    whole = np.concatenate(WORLD.allgather(everything(trainer)))
+    for name, comm in ((f"alone-{RANK}", None), ("both", WORLD)):
+        split = gluon.ArcFace(CLASSES, devices=[mx.cpu(0), mx.cpu(1)], comm=comm)
+        split.initialize()
+        own_trainer = gluon.Trainer(split.collect_params(), "adam")
+        load_checkpoint(folder / "ranks", split, own_trainer)
+        save_checkpoint(folder / name, split, own_trainer)
+    for name in ("alone-0", "both"):
+        head, trainer = start(seed=1)
+        load_checkpoint(folder / name, head, trainer)
+        np.testing.assert_array_equal(everything(trainer), whole[own_centres(head)])

@@ -17,7 +17,7 @@ sys.stdout = sys.stderr = open(f"{folder}/{RANK}.log", "w", buffering=1)  # noqa
 data, weight, label = problem(2)
 head = sharded(weight)
 if way == "silent":  # Only now, so that a rank that is slow to start is not taken for a silent one.
-    head._exchange = dataclasses.replace(head._exchange, timeout=1)
+    head._centres.exchange = dataclasses.replace(head._centres.exchange, timeout=1)
 
 
 def fails(name):

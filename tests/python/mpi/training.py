@@ -28,15 +28,15 @@ from mpi.common import (
     to_nd,
 )
 from mpi.launch import PATIENCE
+from mxop_ext._mpi import autograd
 from mxop_ext.distributed import (
     RankError,
     ShardedMarginSoftmax,
-    _autograd,
-    _shards,
     broadcast_parameters,
     replicas,
     sum_gradients,
 )
+from mxop_ext.gluon import _over_shards
 from records.margin_softmax_loss import RECORD, reference, reference_gradients, to_bfloat16
 
 COUNTS = [4, 1, 3][:SIZE]
@@ -224,10 +224,24 @@ def check_gradient_requests():
             assert_part(rows.grad, times * expected[0], MINE)
         if requests[1] != "null":
             assert_part(head.weight.grad(), times * expected[1], own_centres(head))
-    head = sharded(weight, sample_rate=0.5)
+    head = sharded(weight, sample_rate=0.99)  # Which rounds up to all classes.
     head.weight.grad_req = "add" if RANK == LAST else "write"
-    with raises(ValueError, f"grad_req must be 'write' or 'null'...got 'add' {ON_LAST}"):
+    for _ in range(2):
         step(head, data[MINE], label[MINE], np.ones(COUNTS[RANK]))
+    assert head.weight.grad().stype == "row_sparse"
+    assert_part(head.weight.grad(), (1 + (RANK == LAST)) * expected[1], own_centres(head))
+
+
+def check_a_rank_whose_rows_want_no_gradient():
+    data, weight, label = problem(ROWS)
+    head, rows = sharded(weight), to_nd(data[MINE])
+    if RANK != LAST:
+        rows.attach_grad()
+    with mx.autograd.record():
+        loss = head(rows, to_nd(label[MINE]))
+    loss.backward()
+    if RANK != LAST:
+        assert_part(rows.grad, reference_gradients([np.ones(ROWS)], data, weight, label)[0], MINE)
 
 
 def check_backward_passes_in_different_orders():
@@ -304,12 +318,12 @@ def check_training_with_a_backbone():
 
 def check_traffic_is_the_documented_one_whatever_the_classes():
     rows = COUNTS[RANK]
-    expected = (SIZE - 1) * rows * (8 * DIM + 8 + 8 * (SUMMARY + 1))
+    expected = (SIZE - 1) * rows * (8 * DIM + 8 + 8 * SUMMARY)
     expected += (ROWS - rows) * (8 * DIM + 8 * SUMMARY)
     for classes in (CLASSES, 1000):
         data, weight, label = problem(ROWS, classes)
         head = sharded(weight)
-        link = head._exchange.link
+        link = head._centres.exchange.link
         mx.nd.waitall()
         with mock.patch.object(link, "comm", CountingComm(link.comm)) as counted:
             step(head, data[MINE], label[MINE], np.ones(rows))
@@ -323,9 +337,9 @@ def check_steps_leave_nothing_behind():
     mx.nd.waitall()
     # MXNet's thread lets go of the last pass only after it has reported it done.
     deadline = time.monotonic() + PATIENCE / 4
-    while _autograd._recorded and time.monotonic() < deadline:
+    while autograd._recorded and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert not _autograd._recorded
+    assert not autograd._recorded
 
 
 def check_shards_start_different_and_reproducibly():
@@ -408,7 +422,7 @@ def check_one_ranks_bad_call_raises_on_all():
         (1, mx.nd.array([0, np.nan]), ValueError, rule + "nan at row 1"),
         (1, mx.nd.zeros(3), ValueError, "label must have shape (batch,) = (2,), got (3,)"),
         (1, mx.nd.zeros(2, dtype="uint8"), TypeError, "float32 or float64, got uint8"),
-        (0, mx.nd.ones((2, 4)), ValueError, "shape (batch, in_units) = (?, 5), got (2, 4)"),
+        (0, mx.nd.ones((2, 4)), ValueError, "data must have shape (batch, 5), got (2, 4)"),
         (0, data, TypeError, "must be a dense NDArray or an mx.np.ndarray, got numpy.ndarray"),
     ]:
         inputs = [bad if (RANK, i) == (LAST, position) else x for i, x in enumerate(good)]
@@ -430,7 +444,9 @@ def check_one_ranks_bad_call_raises_on_all():
         sum_gradients([]) if RANK == LAST else head(*good)
     failure = MemoryError("no room") if RANK == LAST else None
     with (
-        mock.patch.object(_shards, "summarize", side_effect=failure, wraps=_shards.summarize),
+        mock.patch.object(
+            _over_shards, "_summarize", side_effect=failure, wraps=_over_shards._summarize
+        ),
         raises(RankError, f"ShardedMarginSoftmax: MemoryError on rank {LAST}: no room"),
     ):
         head(*good)
@@ -458,21 +474,22 @@ def check_one_ranks_bad_head_raises_on_all():
 
 def check_one_ranks_failure_in_the_backward_pass_raises_on_all():
     data, weight, label = problem(2)
-    summarize = _shards.summarize
+    run_graph = _over_shards._run_graph
 
-    def failing(*arguments, **options):
-        shard = mock.Mock(wraps=summarize(*arguments, **options))
-        shard.summaries = shard._mock_wraps.summaries
-        shard.gradients.side_effect = MemoryError("no room")
-        return shard
+    def failing(*arguments):
+        [sums] = run_graph(*arguments)
+        copy = sums.detach().copy()
+        autograd.record([sums], copy, mock.Mock(side_effect=MemoryError("no room")))
+        return [copy]
 
     head, printed = sharded(weight), io.StringIO()
     with (
-        mock.patch.object(_shards, "summarize", failing if RANK == LAST else summarize),
+        mock.patch.object(_over_shards, "_run_graph", failing if RANK == LAST else run_graph),
         contextlib.redirect_stderr(printed),
         raises(mx.MXNetError, "CustomFunction"),
     ):
         step(head, data, label, np.ones(2))
         mx.nd.waitall()
-    assert f"ShardedMarginSoftmax: MemoryError on rank {LAST}: no room" in printed.getvalue()
+    told = f"ShardedMarginSoftmax: RuntimeError on rank {LAST}: the backward pass stopped"
+    assert ("MemoryError: no room" if RANK == LAST else told) in printed.getvalue()
     compare(problem(ROWS))

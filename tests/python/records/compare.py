@@ -1,5 +1,7 @@
 """Compares an operator with its record's references, however it is run."""
 
+import functools
+
 import numpy as np
 
 STEPS = 2
@@ -14,11 +16,37 @@ def assert_close(got, expected, epsilons):
     assert got.shape == np.shape(expected)
     if not np.issubdtype(got.dtype, np.floating):
         return np.testing.assert_array_equal(got, expected)
-    error = epsilons * np.finfo(computed_in(got.dtype)).eps
-    if got.dtype == "float16":
-        error += STEPS * np.finfo("float16").eps / 2  # Each step rounds its result once.
-    tolerance = error * np.max(np.abs(expected), initial=0)
+    tolerance = _relative_error(got.dtype, epsilons) * np.max(np.abs(expected), initial=0)
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def _relative_error(dtype, epsilons):
+    rounding = STEPS * np.finfo("float16").eps / 2  # Each step rounds its result once.
+    return epsilons * np.finfo(computed_in(dtype)).eps + (rounding if dtype == "float16" else 0)
+
+
+def _row_sizes(array):
+    array = np.atleast_1d(array)
+    return np.max(np.abs(array), axis=tuple(range(1, array.ndim)), initial=0)
+
+
+def assert_rows_close(got, expected, epsilons, similar):
+    """Compares each row, along the first axis, within its own size. So small rows count too.
+
+    A row may be small because its terms happen to cancel, which leaves it their errors. Its size is
+    then taken from similar(), the same gradient for other gradients of the outputs.
+    """
+    assert_close(got, expected, epsilons)
+    # Below this, a type has lost digits, or the CPU's kernels flush the terms of a sum.
+    floor = np.finfo(got.dtype).tiny * (
+        1 if got.dtype == "float16" else 1 / np.finfo(got.dtype).eps
+    )
+    errors, sizes = _row_sizes(got - expected), np.maximum(_row_sizes(expected), floor)
+    allowed = _relative_error(got.dtype, epsilons)
+    if (errors > allowed * sizes).any():
+        sizes = np.max([sizes, *map(_row_sizes, similar())], axis=0)
+    worst = np.max(errors / sizes, initial=0)
+    assert worst <= allowed, f"row {np.argmax(errors / sizes)} is off by {worst:.2g} of its size"
 
 
 def widen(arrays):
@@ -46,7 +74,7 @@ def compare(
     scalars=True,
 ):
     """Compares and returns what run(inputs, requests, output_grads) gives: see modes.py."""
-    dtype, count = computed_in(inputs[0].dtype), record.differentiable
+    dtype, count = record.output_type(inputs[0].dtype), record.differentiable
     epsilons = epsilons or record.epsilons
     expected = record.reference(*widen(inputs), **options)
     if not scalars:
@@ -59,12 +87,22 @@ def compare(
     assert len(outputs) == len(expected)
     for output, value in zip(outputs, expected):
         assert output.dtype == (dtype if value.dtype == "float64" else value.dtype)
-        assert_close(output, value, epsilons)
-    dense = [np.zeros_like(e) if g is None else g for e, g in zip(expected, output_grads)]
-    expected_grads = record.reference_gradients(widen(dense), *widen(inputs), **options)
-    for array, grad, value, request in zip(inputs, grads, expected_grads, requests):
+        computed = output.astype(computed_in(inputs[0].dtype)) if record.sums_type else output
+        assert_close(computed, value, epsilons)
+
+    def gradients(given):
+        dense = [
+            np.zeros_like(e) if o is None else g for e, o, g in zip(expected, output_grads, given)
+        ]
+        return record.reference_gradients(widen(dense), *widen(inputs), **options)
+
+    def similar(place):
+        return [gradients(random_output_grads(expected, dtype, seed))[place] for seed in (2, 3, 4)]
+
+    for place, (value, request) in enumerate(zip(gradients(output_grads), requests)):
         if request != "null":
-            assert grad.dtype == array.dtype
+            assert grads[place].dtype == inputs[place].dtype
             total = INITIAL_GRAD + STEPS * value if request == "add" else value
-            assert_close(grad, total, gradient_epsilons or epsilons)
+            allowed = gradient_epsilons or epsilons
+            assert_rows_close(grads[place], total, allowed, functools.partial(similar, place))
     return outputs, grads

@@ -38,6 +38,18 @@ def to_bfloat16(values):
     return np.ldexp(np.round(mantissa * 256) / 256, exponent)
 
 
+def negative_rule(cosines, interclass_threshold=None, hard_above=None, hard_shift=None):
+    """What the other classes' cosines count as, and the derivatives of that."""
+    values, slopes = cosines.copy(), np.ones_like(cosines)
+    if hard_above is not None:
+        hard = cosines > hard_above[:, None]
+        values[hard] = (cosines**2 + hard_shift[:, None] * cosines)[hard]
+        slopes[hard] = (2 * cosines + hard_shift[:, None])[hard]
+    if interclass_threshold is not None:
+        values[cosines > interclass_threshold] = slopes[cosines > interclass_threshold] = 0
+    return values, slopes
+
+
 class _Softmax:
     def __init__(
         self,
@@ -49,11 +61,17 @@ class _Softmax:
         label_smoothing=0.0,
         sub_centers=1,
         precision="float32",
+        margin_gradient="exact",
+        interclass_threshold=None,
+        hard_above=None,
+        hard_shift=None,
+        reduction="none",
         **margin,
     ):
         self.lengths = [np.linalg.norm(m, axis=1, keepdims=True) for m in (data, weight)]
         self.u, self.v = data / self.lengths[0], weight / self.lengths[1]
         self.scale, self.counts = scale, label != ignore_label
+        self.share = 1 / max(1, self.counts.sum()) if reduction == "mean" else 1
         self.target = np.arange(len(data)), np.where(self.counts, label, 0).astype(int)
         classes = len(weight) // sub_centers
         shape = (len(data), classes, sub_centers)
@@ -67,7 +85,11 @@ class _Softmax:
         v = self.v.reshape(classes, sub_centers, -1)[self.target[1]][self.nearest[self.target]]
         theta = 2 * np.arctan2(*np.linalg.norm([self.u - v, self.u + v], axis=2))
         logits = centres.max(axis=2)
-        logits[self.target], self.slope, *self.margin_slopes = target_logit(theta, **margin)
+        logits, self.slopes = negative_rule(logits, interclass_threshold, hard_above, hard_shift)
+        logits[self.target], slope, *self.margin_slopes = target_logit(theta, **margin)
+        if margin_gradient == "straight":
+            slope, self.margin_slopes = 1, [0, 0]
+        self.slopes[self.target] = slope
         shifted = scale * (logits - logits.max(axis=1, keepdims=True))
         self.log_p = shifted - np.logaddexp.reduce(shifted, axis=1, keepdims=True)
         self.wanted = np.full_like(logits, label_smoothing / classes)
@@ -77,19 +99,20 @@ class _Softmax:
         grad = np.exp(self.log_p) - self.wanted
         grad[self.target] = 0
         grad[self.target] = -grad.sum(axis=1)  # Unlike p - 1, this keeps its digits.
-        return grad * (self.scale * loss_grad * self.counts)[:, None]
+        return grad * (self.scale * self.share * loss_grad * self.counts)[:, None]
 
 
 def reference(data, weight, label, *, return_pred=False, **options):
     s = _Softmax(data, weight, label, **options)
     loss = np.where(s.counts, -np.sum(s.wanted * s.log_p, axis=1), 0)
+    if options.get("reduction", "none") != "none":
+        loss = np.asarray(s.share * loss.sum())
     return [loss, s.pred.astype(label.dtype)] if return_pred else [loss]
 
 
 def reference_gradients(output_grads, data, weight, label, *, return_pred=False, **options):
     s = _Softmax(data, weight, label, **options)
-    grad = s.logit_grads(output_grads[0])
-    grad[s.target] *= s.slope
+    grad = s.logit_grads(output_grads[0]) * s.slopes
     grad = (grad[..., None] * s.nearest).reshape(len(data), len(weight))
     return [
         (g - unit * np.sum(g * unit, axis=1, keepdims=True)) / length
@@ -126,7 +149,8 @@ def example(name, batch, dim, classes, large=False, **options):
             label[::4] = options["ignore_label"]
         return [data, weight, label]
 
-    return Example(name, make_inputs, options, large)
+    true_gradient = "margin_gradient" not in options
+    return Example(name, make_inputs, options, large, true_gradient=true_gradient)
 
 
 def narrow(types, *shape, **options):
@@ -156,6 +180,7 @@ def with_margins(case):
 
 HALF, MIXED, SINGLE = ("float16", "float16"), ("float16", "float32"), ("float32", "float32")
 ALL_OPTIONS = {"label_smoothing": 0.1, "sub_centers": 3, "ignore_label": -1, "return_pred": True}
+ALL_RULES = {"interclass_threshold": 0.5, "margin_gradient": "straight", "reduction": "mean"}
 GOOD = [ones(2, 3), ones(4, 3), ones(2)]
 LABEL_RULE = "label must be an integer in [0, 4) or ignore_label (-1), got "
 
@@ -180,17 +205,27 @@ RECORD = Record(
         example("one-class", 3, 4, 1, m2=0.5),
         example("smoothed", 6, 4, 5, m2=0.5, scale=8.0, label_smoothing=0.2),
         example("sub-centres", 7, 4, 3, m2=0.5, scale=8.0, sub_centers=3, return_pred=True),
+        example("filtered", 7, 4, 9, m2=0.5, scale=8.0, interclass_threshold=0.3, return_pred=True),
+        example("straight", 8, 4, 3, m1=1.1, m2=0.5, m3=0.1, scale=8.0, margin_gradient="straight"),
+        example("mean", 9, 4, 5, m2=0.5, reduction="mean", ignore_label=-1, return_pred=True),
+        example("mean-of-none", 1, 4, 5, reduction="mean", ignore_label=-1),
+        example("sum", 5, 4, 3, m3=0.35, reduction="sum"),
         example("all-options", 37, 85, 403, True, m2=0.5, **ALL_OPTIONS),
+        example("all-rules", 300, 19, 203, True, m2=0.5, **ALL_OPTIONS, **ALL_RULES),
         example("many-classes", 37, 67, 1001, True, m2=0.5, ignore_label=-1, return_pred=True),
         example("large-batch", 300, 515, 200, True, m2=0.5),
     ],
-    empty_examples=[example("no-rows", 0, 3, 4, return_pred=True)],
+    empty_examples=[
+        example("no-rows", 0, 3, 4, return_pred=True),
+        example("mean-of-no-rows", 0, 3, 4, reduction="mean"),
+    ],
     huge_examples=[example("two-chunks", 1030, 4, 8300, m2=0.5, scale=8.0)],
     narrow_examples=[
         narrow(HALF, 7, 5, 4),
         narrow(MIXED, 9, 33, 101),
         narrow(MIXED[::-1], 5, 16, 7),
         narrow(HALF, 37, 19, 403, **ALL_OPTIONS),
+        narrow(HALF, 9, 8, 31, interclass_threshold=0.3, reduction="sum"),
         narrow(SINGLE, 7, 5, 3, precision="bfloat16"),
         narrow(SINGLE, 81, 131, 301, precision="bfloat16", scale=16.0),
         narrow(HALF, 32, 64, 203, precision="bfloat16", **ALL_OPTIONS),
@@ -254,6 +289,13 @@ RECORD = Record(
         ),
         BadCall(GOOD, {"scale": -1}, "scale must be a finite number in (0, 1e+30], got -1"),
         BadCall(GOOD, {"scale": 1e39}, "scale must be a finite number in (0, 1e+30], got 1e+39"),
+        BadCall(
+            GOOD,
+            {"interclass_threshold": 2},
+            "interclass_threshold must be None or a finite number in [-1, 1], got 2",
+        ),
+        BadCall(GOOD, {"reduction": "avg"}, "reduction must be one of 'none', 'mean', 'sum', got"),
+        BadCall(GOOD, {"margin_gradient": 1}, "margin_gradient must be one of 'exact', 'straight'"),
         BadCall(GOOD, {"m1": 0}, "m1 must be a finite number > 0, got 0"),
         BadCall(GOOD, {"m2": float("nan")}, "m2 must be a finite number, got nan"),
         BadCall(GOOD, {"m3": float("inf")}, "m3 must be a finite number, got inf"),
@@ -273,11 +315,13 @@ WITH_SAMPLE_MARGINS = replace(
     reference_gradients=_gradients_with_margins,
     differentiable=4,
     array_options=("m2", "m3"),
+    flags={"use_sample_m2": True, "use_sample_m3": True},
     examples=[
         *(
             with_margins(example(fallback, 8, 4, 3, m1=1.1, scale=8.0, fallback=fallback))
             for fallback in FALLBACKS
         ),
+        with_margins(example("straight", 8, 4, 3, margin_gradient="straight", reduction="mean")),
         with_margins(example("all-options", 37, 19, 403, True, **ALL_OPTIONS)),
     ],
     empty_examples=[with_margins(example("no-rows", 0, 3, 4))],
@@ -294,5 +338,47 @@ WITH_SAMPLE_MARGINS = replace(
             {},
             "sample_m3 must have type float32, got float64",
         ),
+    ],
+)
+
+
+def with_hard_negatives(case):
+    def make_inputs(rng):
+        data, weight, label = case.make_inputs(rng)
+        return [data, weight, *rng.uniform(-0.5, 0.6, (2, len(data))), label]
+
+    return replace(case, make_inputs=make_inputs)
+
+
+WITH_HARD_NEGATIVES = replace(
+    RECORD,
+    reference=lambda x, w, above, shift, label, **options: reference(
+        x, w, label, hard_above=above, hard_shift=shift, **options
+    ),
+    reference_gradients=lambda grads, x, w, above, shift, label, **options: [
+        *reference_gradients(grads, x, w, label, hard_above=above, hard_shift=shift, **options),
+        *np.zeros((2, len(x))),
+    ],
+    differentiable=4,
+    constants=(2, 3),
+    array_options=("hard_above", "hard_shift"),
+    flags={"use_hard_negatives": True},
+    input_slots=(0, 1, 2, 5, 6),
+    epsilons=3 * RECORD.epsilons,  # The rule's slope, which is below 3, multiplies each rounding.
+    examples=[
+        with_hard_negatives(example("curricular", 8, 4, 6, m2=0.5, scale=8.0, fallback="linear")),
+        with_hard_negatives(
+            example("all-options", 37, 19, 403, True, interclass_threshold=0.6, **ALL_OPTIONS)
+        ),
+    ],
+    empty_examples=[with_hard_negatives(example("no-rows", 0, 3, 4))],
+    huge_examples=[],
+    narrow_examples=[with_hard_negatives(replace(example("float16", 7, 5, 4), types=HALF))],
+    bad_calls=[
+        BadCall(
+            [*GOOD[:2], ones(2), ones(1), GOOD[2]],
+            {},
+            "hard_shift must have shape (batch,) = (2,), got (1,)",
+        )
     ],
 )

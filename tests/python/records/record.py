@@ -1,5 +1,6 @@
 """What the contract suite needs to know about an operator."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Callable
 
@@ -15,6 +16,7 @@ class Example:
     epsilons: float = 0  # In place of the record's, where its rule gives another number.
     gradient_epsilons: float = 0  # In place of those, for the gradients.
     types: tuple = ()  # Of the first inputs, in place of the one that a test asks for.
+    true_gradient: bool = True  # False if it is not meant to match finite differences.
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,14 @@ class BadCall:
 @dataclass(frozen=True)
 class Record:
     operator: str  # As registered.
-    function_name: str
+    function_name: str  # Empty for an internal operator.
     # Both in float64 and training mode. (*inputs, **options) -> outputs, and
     # (output_grads, *inputs, **options) -> gradients of the differentiable inputs.
     reference: Callable
     reference_gradients: Callable
     differentiable: int  # This many of the first inputs.
-    # The error allowed, in epsilons of the type, relative to the largest expected element.
+    # The error allowed, in epsilons of the type, relative to the largest expected element:
+    # of an output, or of one row of a gradient.
     epsilons: float
     examples: list  # The first stands for the operator wherever one is enough.
     empty_examples: list
@@ -45,8 +48,17 @@ class Record:
     narrow_examples: list = field(default_factory=list)
     types: str = "float32 or float64"  # As its errors list them.
     # Names the last differentiable inputs, if the function takes them as options. The operator
-    # then has them last, as sample_<name>.
+    # then has them last, and `flags` are its options that say so.
     array_options: tuple = ()
+    flags: dict = field(default_factory=dict)
+    input_slots: tuple = ()  # The inputs' places among all that the operator has, if there are gaps.
+    constants: tuple = ()  # The places of differentiable inputs whose gradient is defined as zero.
+    only_type: str = ""  # If the operator computes in a single one.
+    sums_type: str = ""  # If its outputs have a single one.
+    stacks_shards: bool = False  # Whether the first axis is not the batch.
+    shows_nan: bool = True  # False if a NaN in the input may rightly go unseen.
+    input_names: tuple = ()  # Those of an internal operator, in its own order.
+    outputs: tuple = ()  # The places of the outputs that count, if not all do.
 
     @property
     def name(self):
@@ -56,13 +68,20 @@ class Record:
     def function(self):
         import mxop_ext  # Not above: tools/check_gpu.py reads the records without MXNet.
 
-        function = getattr(mxop_ext, self.function_name)
-
-        def call(*inputs, **options):
+        def public(*inputs, **options):
             plain, arrays = self.split(inputs)
+            function = getattr(mxop_ext, self.function_name)
             return function(*plain, **dict(zip(self.array_options, arrays)), **options)
 
-        return call
+        def internal(*inputs, name=None, **options):
+            named = dict(zip(self.input_names, itertools.chain(*self.split(inputs))))
+            results = mxop_ext._invoke.invoke(self.operator, named, name, **options, **self.flags)
+            return [results[place] for place in self.outputs] if self.outputs else results
+
+        return public if self.function_name else internal
+
+    def output_type(self, dtype):
+        return np.dtype(self.sums_type or self.only_type or np.promote_types(dtype, "float32"))
 
     def split(self, inputs):
         """The function's positional arguments, and those of array_options."""
@@ -71,7 +90,9 @@ class Record:
 
     def inputs(self, example, dtype="float64", seed=0):
         arrays = example.make_inputs(np.random.default_rng(seed))
-        types = [*example.types, *[dtype] * self.differentiable][: self.differentiable]
+        types = [*example.types, *[self.only_type or dtype] * self.differentiable][
+            : self.differentiable
+        ]
         return [a.astype(t) for a, t in zip(arrays, types)] + arrays[self.differentiable :]
 
 

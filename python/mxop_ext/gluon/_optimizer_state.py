@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 import mxnet as mx
+import numpy as np
 
 
 def named_arrays(state: Any, name: str = "state") -> dict[str, mx.nd.NDArray]:
@@ -24,6 +25,24 @@ def map_arrays(state: Any, function: Callable[[str, Any], Any], name: str = "sta
     return None if state is None else function(name, state)
 
 
+def refresh_master_copy(param: mx.gluon.Parameter, rows: mx.nd.NDArray) -> None:
+    """Sets the first rows of the float32 copy from which ``multi_precision`` remakes a weight."""
+    trainer = param._trainer
+    if (
+        trainer is None
+        or not trainer.optimizer.multi_precision
+        or np.dtype(param.dtype) != "float16"
+    ):
+        return
+    index = trainer._param2idx[param.name]
+    # Optimisers keep the copy in different places. In a new state, it alone holds the weight.
+    probe = trainer.optimizer.create_state_multi_precision(index, mx.nd.full(1, 3, dtype="float16"))
+    name = next(name for name, array in named_arrays(probe).items() if array.asscalar() == 3)
+    for updater in trainer._updaters:
+        if (master := named_arrays(updater.states.get(index)).get(name)) is not None:
+            rows.copyto(master.as_nd_ndarray()[: len(rows)])
+
+
 class OptimizerState:
     """One parameter's share of a trainer."""
 
@@ -37,7 +56,7 @@ class OptimizerState:
             raise ValueError(
                 f"{caller}: trainer must be the one that updates {param.name}, got one without it"
             )
-        self._trainer, self._optimizer = trainer, trainer.optimizer
+        self._trainer, self._optimizer, self._param = trainer, trainer.optimizer, param
         store = trainer._kvstore_params["kvstore"]
         local = store is None or (isinstance(store, str) and "dist" not in store)
         # One context needs no store, and the trainer's other parameters may have no shape yet.
@@ -86,7 +105,8 @@ class OptimizerState:
         if trainer._update_on_kvstore:
             self._updaters()[0].states = kept
             self._updaters()[0].states_synced = dict.fromkeys(kept, False)
-        for position, updater in enumerate(self._updaters()):
+        contexts = self._param.list_ctx()
+        for position, updater in enumerate(self._updaters()[: len(contexts)]):
             updater.states.pop(self._index, None)
             if stepped:
                 copy = map_arrays(state, lambda _, array: array.copy()) if position else state
@@ -94,7 +114,7 @@ class OptimizerState:
                 updater.states_synced[self._index] = False  # Moves it to the weight's context.
 
         by_device = self._optimizer._all_index_update_counts
-        for device in {*by_device, *(context.device_id for context in trainer._contexts)}:
+        for device in {*by_device, *(context.device_id for context in contexts)}:
             by_device.setdefault(device, {}).pop(self._index, None)
             if stepped:
                 by_device[device][self._index] = counters["updates"]

@@ -15,25 +15,30 @@ from typing import Any, Callable
 import mxnet as mx
 from mxnet.base import _LIB, MXCallbackList, NDArrayHandle, c_array, c_handle_array, check_call
 
-#: From the output's gradient to the inputs' gradients.
+#: From the output's gradient to those of the first inputs.
 Backward = Callable[[mx.nd.NDArray], Sequence[mx.nd.NDArray]]
 
 _NULL, _ADD = 0, 3  # Of MXNet's OpReqType.
 _keys = itertools.count(1)
-# Until MXNet frees the node: its backward pass, and the list that MXNet points to.
-_recorded: dict[int, tuple[Backward, Any]] = {}
+# Until MXNet frees the node: its two functions, and the list that MXNet points to.
+_recorded: dict[int, tuple[Backward, Callable[[], None] | None, Any]] = {}
 
 
-def record(inputs: Sequence[mx.nd.NDArray], output: mx.nd.NDArray, backward: Backward) -> None:
+def record(
+    inputs: Sequence[mx.nd.NDArray],
+    output: mx.nd.NDArray,
+    backward: Backward,
+    when_freed: Callable[[], None] | None = None,
+) -> None:
     """Tells autograd that `output` came from `inputs`.
 
     MXNet calls `backward` on a thread of its own, while the caller's thread goes on. It must read
-    no array that the caller may meanwhile have queued a write to: see :func:`alias`.
+    no array that the caller may meanwhile have queued a write to, since that write waits for it.
     """
     key = next(_keys)
     contexts = c_array(ctypes.c_void_p, [key] * len(_CALLBACKS))
     callbacks = MXCallbackList(len(_CALLBACKS), _CALLBACKS, contexts)
-    _recorded[key] = backward, callbacks
+    _recorded[key] = backward, when_freed, callbacks
     check_call(
         _LIB.MXCustomFunctionRecord(
             len(inputs),
@@ -43,16 +48,6 @@ def record(inputs: Sequence[mx.nd.NDArray], output: mx.nd.NDArray, backward: Bac
             ctypes.byref(callbacks),
         )
     )
-
-
-def alias(array: mx.nd.NDArray) -> mx.nd.NDArray:
-    """Returns an array with the same memory, which MXNet's engine takes for another one.
-
-    ``trainer.step`` queues its write to a weight before the backward pass has run. A read of the
-    weight from within that pass would wait for the write, which waits for the pass. The alias does
-    not wait, and is safe for the same reason.
-    """
-    return mx.nd.from_dlpack(array.to_dlpack_for_read())
 
 
 def _run(outputs: int, inputs: int, handles: Any, requests: Any, _is_train: int, key: int) -> bool:
@@ -76,7 +71,8 @@ def _run(outputs: int, inputs: int, handles: Any, requests: Any, _is_train: int,
 
 
 def _forget(key: int, recorded: dict[int, Any] = _recorded) -> bool:
-    del recorded[key]
+    if when_freed := recorded.pop(key)[1]:
+        when_freed()
     return True
 
 

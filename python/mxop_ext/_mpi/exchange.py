@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._link import MAIN_TAG, Link, link_for, name_ranks
 from .errors import CheckpointError, RankError
+from .link import MAIN_TAG, Link, link_for, name_ranks
 
 _NOTE_BYTES = 8192
 _ERROR_CHARACTERS = 1000  # JSON takes up to 6 bytes for one.
@@ -110,11 +110,7 @@ class Exchange:
 
     def gather(self, rows: NDArray[Any], counts: Sequence[int]) -> NDArray[Any]:
         """Returns all ranks' rows in order. `counts` says how many each has."""
-        result = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
-        parts = _split(result, counts)
-        parts[self.rank][...] = rows
-        self._swap([parts[self.rank]] * self.size, parts)
-        return result
+        return self.deal([np.ascontiguousarray(rows)] * self.size, counts)
 
     def hand_back(self, rows: NDArray[Any], counts: Sequence[int]) -> NDArray[Any]:
         """Sends each gathered row's values to its owner. Returns (ranks, own rows, ...)."""
@@ -122,6 +118,14 @@ class Exchange:
         result = np.empty((self.size, *parts[self.rank].shape), rows.dtype)
         result[self.rank] = parts[self.rank]
         self._swap(parts, list(result))
+        return result
+
+    def deal(self, values: Sequence[NDArray[Any]], counts: Sequence[int]) -> NDArray[Any]:
+        """Sends the contiguous ``values[r]`` to rank r. Returns the rows that all ranks sent."""
+        result = np.empty((sum(counts), *values[0].shape[1:]), values[0].dtype)
+        parts = _split(result, counts)
+        parts[self.rank][...] = values[self.rank]
+        self._swap(values, parts)
         return result
 
     def sum(self, values: NDArray[Any]) -> None:

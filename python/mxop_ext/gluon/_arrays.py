@@ -1,0 +1,58 @@
+"""Types, kinds and lengths of arrays, as the heads need them.
+
+`F` is ``mx.nd`` or ``mx.sym``, and the arrays beside it are of the legacy kinds.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from .._invoke import Array, is_numpy
+
+# As in the loss, a shorter row has no direction.
+_SHORTEST = {"float32": 1e-30, "float64": 1e-290}
+
+
+def loss_type(dtype: Any) -> str:
+    """Returns the type of the loss, for data or a weight of the given type."""
+    return "float64" if np.dtype(dtype) == np.float64 else "float32"
+
+
+def without_bfloat16(array: mx.nd.NDArray) -> mx.nd.NDArray:
+    """Widens bfloat16, which NumPy would take for integers and few operators know."""
+    if np.dtype(array.dtype).names != ("bfloat16",):
+        return array
+    return mx.nd.amp_cast(array.as_nd_ndarray(), dtype="float32")
+
+
+def of_kind(array: Array, like: Array) -> Array:
+    """Returns a legacy array as an ``mx.np`` one, if `like` is such."""
+    return array.as_np_ndarray() if is_numpy(like) else array
+
+
+def _inverse_lengths(F: Any, rows: Array, dtype: str) -> Array:
+    """Returns a column of 1 / length. A row that has no direction gets 0, and no gradient."""
+    usable = F.norm(F.BlockGrad(rows), axis=-1, keepdims=True) >= _SHORTEST[dtype]
+    # Moves a zero row away from zero, where the norm's gradient is NaN.
+    return usable / F.norm(F.broadcast_add(rows, 1 - usable), axis=-1, keepdims=True)
+
+
+def scaled_cosines(
+    F: Any, data: Array, weight: Array, of: mx.gluon.Parameter, scale: float, sub_centers: int
+) -> Array:
+    """Returns the logits against `weight`, the value or the symbol of the parameter `of`."""
+    # float16 holds neither the squares of ordinary entries nor their sums.
+    dtype, centres = loss_type(of.dtype), of.shape[0]
+    rows = F.cast(data, dtype=dtype)
+    if np.dtype(of.dtype) != dtype:
+        weight = F.cast(weight, dtype=dtype)
+    scaled = F.broadcast_mul(rows, _inverse_lengths(F, rows, dtype)) * scale
+    # On the raw weight, FullyConnected can infer a deferred width.
+    products = F.FullyConnected(scaled, weight, num_hidden=centres, no_bias=True, flatten=False)
+    logits = F.broadcast_mul(products, _inverse_lengths(F, weight, dtype).reshape((-1,)))
+    if sub_centers == 1:
+        return logits
+    return F.max(logits.reshape((-1, centres // sub_centers, sub_centers)), axis=2)

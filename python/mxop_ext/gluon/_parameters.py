@@ -1,0 +1,65 @@
+"""Parameters that stay on one device, whatever contexts the rest of a model is given."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mxnet as mx
+
+
+class HeadParameter(mx.gluon.Parameter):
+    """A parameter of a head. It differs from Gluon's own only if `device` is set, or is sparse."""
+
+    device: mx.Context | None = None
+
+    def _contexts(self, wanted: Any) -> Any:
+        return wanted if self.device is None else [self.device]
+
+    def initialize(self, init: Any = None, ctx: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Initialises it on its device."""
+        super().initialize(init, self._contexts(ctx), *args, **kwargs)
+
+    def reset_ctx(self, ctx: Any) -> None:
+        """Leaves it on its device."""
+        super().reset_ctx(self._contexts(ctx))
+
+    def _load_init(self, data: Any, ctx: Any, *args: Any, **kwargs: Any) -> None:
+        super()._load_init(data, self._contexts(ctx), *args, **kwargs)
+
+    def _init_grad(self) -> None:
+        # mx.np has no sparse arrays, but autograd and the optimisers take a legacy one beside it.
+        with mx.util.np_array(mx.is_np_array() and self._grad_stype == "default"):
+            super()._init_grad()
+
+    def _set_trainer(self, trainer: Any) -> None:
+        devices = {p.device for p in trainer._params if is_pinned(p)} if trainer else set()
+        if len(devices) > 1 and not getattr(trainer, "takes_any_contexts", False):
+            raise ValueError(
+                f"{self.name} belongs to a head on several devices, which gluon.Trainer cannot "
+                "update: use mxop_ext.gluon.Trainer, with the same arguments"
+            )
+        super()._set_trainer(trainer)
+
+
+class HeadConstant(HeadParameter, mx.gluon.Constant):
+    """Gluon's Constant, likewise."""
+
+
+def is_pinned(parameter: mx.gluon.Parameter) -> bool:
+    """Returns whether the parameter belongs to a head with ``devices``."""
+    return isinstance(parameter, HeadParameter) and parameter.device is not None
+
+
+def get_parameter(
+    params: mx.gluon.ParameterDict, name: str, device: mx.Context | None, **settings: Any
+) -> mx.gluon.Parameter:
+    """Returns ``params.get(name, **settings)``, or with a `value` a constant: shared or new."""
+    kind, get = (
+        (HeadConstant, params.get_constant) if "value" in settings else (HeadParameter, params.get)
+    )
+    if params._get_impl(params.prefix + name) is not None:
+        return get(name, **settings)
+    parameter = kind(params.prefix + name, **settings)
+    parameter.device = device
+    params.update({parameter.name: parameter})
+    return parameter

@@ -1,0 +1,509 @@
+"""The one margin-softmax head: the loss's options, a margin and the class centres."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from .._invoke import Array, invoke, kind_of
+from .._mpi.exchange import Exchange
+from .._mpi.link import DEFAULT_TIMEOUT
+from ..margin import Fallback, MarginGradient, Precision, Reduction, margin_softmax_loss
+from . import _over_shards
+from ._arrays import loss_type, of_kind, scaled_cosines
+from ._centres import Centres
+from ._checks import require_size
+from ._parameters import get_parameter
+from ._parents import cached_parent
+from ._sample_weight import apply_sample_weight, check_sample_weight
+from ._sampling import adds_to_sparse_gradient
+from ._whole_batch import WholeBatch
+from .margins import NEUTRAL, Batch, FixedMargin, Margin, Terms, as_number
+
+# A head's repr shows these options only if they differ.
+_USUAL = {
+    "label_smoothing": 0.0,
+    "sub_centers": 1,
+    "precision": "float32",
+    "interclass_threshold": None,
+    "margin_gradient": "exact",
+    "reduction": "none",
+}
+
+
+class MarginSoftmaxLoss(mx.gluon.HybridBlock):
+    """The general head: :func:`mxop_ext.margin_softmax_loss` with class centres of its own.
+
+    Every other head is this one with a certain margin, and takes its arguments.
+
+    ``head(data, label, sample_weight=None)`` returns each sample's loss, of shape (N,), or the loss
+    and the predicted class with ``return_pred``. ``sample_weight`` has shape (N,) or (N, 1), or
+    one element. The loss is float32, or float64 for float64 embeddings.
+
+    Args:
+        num_classes: The number of classes, on all devices and ranks together.
+        in_units: The width of the embeddings. 0 takes it from the first batch.
+        scale: Multiplies the cosines.
+        m1: Multiplies the target's angle. By default 1.
+        m2: Added to the target's angle, in radians. By default 0.
+        m3: Subtracted from the target's cosine. By default 0.
+        margin: A :class:`Margin`, whose terms come on top of those three.
+        fallback: How the target's logit goes on where the margin would carry its angle past pi.
+        margin_gradient: "straight" takes the margin for a constant shift of the cosine.
+        interclass_threshold: Another class's cosine above this counts as 0, and gets no gradient.
+        label_smoothing: The share of the target that is spread over all classes in use.
+        sub_centers: How many centres a class has. Its cosine is the largest of theirs.
+        precision: "bfloat16" rounds the operands of the matrix products.
+        ignore_label: Rows with this label have zero loss and gradient.
+        reduction: "sum" adds up the weighted losses, and "mean" divides that by the number of rows
+            that are not ignored. Both are over all devices and ranks.
+        return_pred: Also returns the best class in use, without the margin.
+        sample_rate: Below 1, a training step uses the batch's own classes, and others drawn
+            uniformly up to this share of each shard. The weight's gradient is then row-sparse.
+        devices: Contexts of this process over which the classes are split. One may be named twice.
+            The arguments of a call and its results are then lists, with an array for each part of
+            the batch. :class:`Trainer` updates such a head.
+        comm: An mpi4py communicator over whose ranks the classes are split. Every rank must make
+            the head, call it with its own rows and run the backward pass, in the same order.
+        shard_sizes: The number of classes on each device of each rank. By default they differ by at
+            most one.
+        timeout: How many seconds to wait for another rank.
+        dtype: The type of the weight.
+        weight_initializer: By default, the one that is passed to ``initialize``.
+        **kwargs: ``prefix`` and ``params``, as for any block.
+
+    Attributes:
+        weight: This process's centres, of shape (len(classes) * sub_centers, in_units). Those of
+            one class are adjacent. A head with ``devices`` has only ``weights``.
+        weights: The centres on each device, in the order of the classes.
+        classes: The range of this process's classes.
+        num_classes: The number of all classes.
+
+    Example:
+        >>> head = mxop_ext.gluon.MarginSoftmaxLoss(10, m2=0.3, m3=0.2)
+        >>> head.initialize()
+        >>> head(mx.nd.ones((4, 8)), mx.nd.arange(4)).shape, head.weight.shape
+        ((4,), (10, 8))
+    """
+
+    _least_in_units = 0
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        in_units: int = 0,
+        scale: float = 64.0,
+        m1: float | None = None,
+        m2: float | None = None,
+        m3: float | None = None,
+        margin: Margin | None = None,
+        fallback: Fallback = "monotone",
+        margin_gradient: MarginGradient = "exact",
+        interclass_threshold: float | None = None,
+        label_smoothing: float = 0.0,
+        sub_centers: int = 1,
+        precision: Precision = "float32",
+        ignore_label: int = -1,
+        reduction: Reduction = "none",
+        return_pred: bool = False,
+        sample_rate: float = 1.0,
+        devices: Sequence[mx.Context] | None = None,
+        comm: Any = None,
+        shard_sizes: Sequence[int] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        dtype: str = "float32",
+        weight_initializer: str | mx.init.Initializer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        owner = type(self).__name__
+        exchange = Exchange(owner) if comm is None else Exchange.over(comm, owner, timeout)
+        with exchange.together("making a head") as agreement:
+            require_size(owner, "in_units", in_units, least=self._least_in_units)
+            self._centres = Centres(
+                self.params,
+                exchange,
+                num_classes=num_classes,
+                in_units=in_units,
+                sub_centers=sub_centers,
+                sample_rate=sample_rate,
+                devices=devices,
+                shard_sizes=shard_sizes,
+                dtype=dtype,
+                initializer=weight_initializer,
+            )
+            self._margin, fixed = _choose_margin(owner, margin, {"m1": m1, "m2": m2, "m3": m3})
+            self._options: dict[str, Any] = {
+                "scale": scale,
+                **fixed,
+                "fallback": fallback,
+                "margin_gradient": margin_gradient,
+                "interclass_threshold": interclass_threshold,
+                "label_smoothing": label_smoothing,
+                "sub_centers": sub_centers,
+                "precision": precision,
+                "ignore_label": ignore_label,
+                "reduction": reduction,
+                "return_pred": return_pred,
+            }
+            _check_options(self._options)
+            self._register_parameters()
+            agreement.same = self._identity()
+        # Tells this head's calls from those of another on the same ranks.
+        self._tag = exchange.aside().tag
+        #: The settings that have gone into a graph other than the head's own.
+        self._traced: set[str] = set()
+
+    def _register_parameters(self) -> None:
+        centres = self._centres
+        self.num_classes = centres.num_classes
+        self.classes = range(centres.shards[0].classes.start, centres.shards[-1].classes.stop)
+        self.weights = [shard.weight for shard in centres.shards]
+        for index, weight in enumerate(self.weights):
+            setattr(self, centres.weight_name(index), weight)
+        for name, start in self._margin.state().items():
+            settings: dict[str, Any] = {"shape": (1,), "differentiable": False, "lr_mult": 0.0}
+            settings.update(init=mx.init.Constant(start), dtype=centres.loss_type)
+            if np.ndim(start):  # An initializer's values would be written into every symbol file.
+                array = mx.np.array if mx.is_np_array() else mx.nd.array
+                settings = {"value": array(start, dtype="float64")}
+            parameter = get_parameter(self.params, name, centres.shards[0].device, **settings)
+            parameter.cast(centres.loss_type)
+            setattr(self, name, parameter)
+
+    def _identity(self) -> dict[str, Any]:
+        centres = self._centres
+        sizes = centres.sizes
+        return {
+            "num_classes": centres.num_classes,
+            "in_units": centres.width,
+            "sample_rate": centres.sample_rate,
+            "the number of devices": len(centres.shards),
+            "shard_sizes": sizes if len(sizes) <= 16 else zlib.crc32(repr(sizes).encode()),
+            "dtype": np.dtype(self.weights[0].dtype).name,
+            "the kind of margin": type(self._margin).__name__,
+            **{name: str(value) for name, value in {**self._options, **self._shown()}.items()},
+        }
+
+    @property
+    def scale(self) -> float:
+        """Multiplies the cosines. It can be assigned, as :attr:`margin` can."""
+        return self._options["scale"]
+
+    @scale.setter
+    def scale(self, scale: float) -> None:
+        options = {**self._options, "scale": as_number(self._centres.owner, "scale", scale)}
+        _check_options(options)
+        if options != self._options:
+            self._forget_graphs("scale")
+            self._options = options
+
+    @property
+    def margin(self) -> Any:
+        """The size of the margin. An assignment takes effect at the next call.
+
+        It raises RuntimeError while the head is part of a parent's cached graph.
+
+        Example:
+            >>> head = mxop_ext.gluon.ArcFace(2, margin=0.0)
+            >>> head.initialize()
+            >>> head.set_centres(mx.nd.eye(2))
+            >>> data, label = mx.nd.array([[0.6, 0.8]]), mx.nd.array([0])
+            >>> for head.margin in (0.0, 0.5):
+            ...     print(f"{head(data, label).asscalar():.4f}")
+            12.8000
+            42.0474
+        """
+        return self._margin.size
+
+    @margin.setter
+    def margin(self, size: Any) -> None:
+        margin = self._margin.resized(size)
+        margin.check(self._centres.owner)
+        if not np.array_equal(margin.size, self._margin.size):
+            self._forget_graphs("margin")
+            self._margin = margin
+
+    def _forget_graphs(self, setting: str) -> None:
+        if setting in self._traced and (parent := cached_parent(self)):
+            raise RuntimeError(
+                f"{self._centres.owner}: {setting} cannot change, since the cached graph of "
+                f"{parent} holds it. Call hybridize() on that block first, which drops the graph"
+            )
+        self._traced.discard(setting)
+        self._clear_cached_op()
+
+    def forward(self, data: Any, label: Any, sample_weight: Any = None) -> Any:
+        """Runs one graph if all centres are in one weight and in use, and else shard by shard."""
+        centres = self._centres
+        if isinstance(data, mx.sym.Symbol):
+            self._trace("scale", "margin", possible=centres.sample_rate == 1)
+        elif (
+            centres.is_split
+            or adds_to_sparse_gradient(self.weights[0])
+            or (
+                centres.sample_rate < 1
+                and (mx.autograd.is_training() or mx.autograd.is_recording())
+            )
+        ):
+            return self._forward_over_shards(data, label, sample_weight)
+        if kind_of(data) is None or kind_of(label) is not kind_of(data):
+            got = " and ".join(f"{type(a).__module__}.{type(a).__name__}" for a in (data, label))
+            raise TypeError(
+                f"{centres.owner}: data and label must be MXNet arrays of one kind, got {got}"
+            )
+        if isinstance(data, mx.nd.NDArray):
+            # A margin's operators would see a bad shape before the loss can name it.
+            if not isinstance(self._margin, FixedMargin):
+                centres.check_batch(data, label)
+            if sample_weight is not None and data.ndim == 2:  # A graph would only broadcast it.
+                check_sample_weight(centres.owner, sample_weight, len(data), data.dtype)
+        return super().forward(data, label, sample_weight)
+
+    def _trace(self, *settings: str, possible: bool = True) -> None:
+        """Notes that the settings go into someone else's graph."""
+        if self._centres.is_split or not possible:
+            raise TypeError(
+                f"{self._centres.owner}: with sample_rate, devices or comm, a head takes arrays "
+                "and no symbols. Hybridize the backbone, and not a block around both"
+            )
+        self._traced.update(settings)
+
+    def hybrid_forward(
+        self,
+        F: Any,
+        data: Array,
+        label: Array,
+        sample_weight: Array | None = None,
+        *,
+        weight: Array,
+        **parameters: Array,
+    ) -> Array | tuple[Array, Array]:
+        """Returns the loss over all classes, and the predicted class with ``return_pred``."""
+        inputs = {"data": data, "weight": weight, "label": label}
+        inputs = {name: array.as_nd_ndarray() for name, array in inputs.items()}
+        layout = {name: self._options[name] for name in ("sub_centers", "ignore_label")}
+        angles = functools.partial(invoke, "_mxop_target_angle", inputs, None, **layout)
+        batch = self._batch(F, inputs["data"], inputs["label"], parameters, angles)
+        options, penalty = self._apply_margin(batch)
+        result = margin_softmax_loss(**inputs, num_classes=self.num_classes, name="fwd", **options)
+        loss, *pred = result if isinstance(result, tuple) else [result]
+        loss = self._weigh(batch, loss if penalty is None else loss + penalty, sample_weight)
+        loss = of_kind(loss, data)
+        if self._options["reduction"] != "none":
+            loss = loss.sum()
+        return (loss, of_kind(pred[0], data)) if pred else loss
+
+    def _forward_over_shards(self, data: Any, label: Any, sample_weight: Any) -> Any:
+        centres, ignore_label = self._centres, self._options["ignore_label"]
+        whole = WholeBatch(
+            centres,
+            f"calling head {self._tag}",
+            data,
+            label,
+            sample_weight,
+            ignore_label=ignore_label,
+            check=lambda: {"scale": float(self.scale), "margin": repr(vars(self._margin))},
+        )
+        others = {n: p for n, p in self._reg_params.items() if p not in self.weights}
+        angles = functools.partial(_over_shards.target_angles, centres, whole, ignore_label)
+        with whole.lead:
+            parameters = {name: parameter.data(whole.lead) for name, parameter in others.items()}
+            batch = self._batch(mx.nd, whole.data, whole.label, parameters, angles)
+            options, penalty = self._apply_margin(batch)
+            loss, pred = _over_shards.losses(centres, whole, options)
+        parts = whole.deal(loss if penalty is None else loss + whole.own(penalty))
+        parts = [self._weigh(batch, *pair) for pair in zip(parts, whole.sample_weights)]
+        losses = (
+            whole.as_given(parts) if self._options["reduction"] == "none" else whole.sums(parts)
+        )
+        return losses if pred is None else (losses, whole.as_given(whole.deal(pred)))
+
+    def _batch(
+        self, F: Any, data: Array, label: Array, parameters: dict[str, Array], angles: Any
+    ) -> Batch[Array]:
+        legacy = {name: value.as_nd_ndarray() for name, value in parameters.items()}
+        dtype, ignore_label = self._centres.loss_type, self._options["ignore_label"]
+        return Batch(F, data, label, dtype, legacy, ignore_label, angles)
+
+    def _apply_margin(self, batch: Batch[Array]) -> tuple[dict[str, Any], Array | None]:
+        """Returns the options for this batch's unreduced loss, and the penalty."""
+        terms, own = self._margin.terms(batch), self._options
+        _check_terms(type(self._margin).__name__, terms, batch)
+        options = {**own, "reduction": "none", "m1": own["m1"] * terms.m1}
+        for name, term in (("m2", terms.m2), ("m3", terms.m3)):
+            options[name] = term + own[name] if own[name] else term
+        options.update(hard_above=terms.hard_above, hard_shift=terms.hard_shift)
+        return options, None if terms.penalty is None else batch.only_counted(terms.penalty)
+
+    def _weigh(self, batch: Batch[Array], loss: Array, sample_weight: Array | None) -> Array:
+        """Returns the losses of some of the batch's rows, times their shares in the result."""
+        loss = apply_sample_weight(batch.F, loss, sample_weight, batch.dtype)
+        if self._options["reduction"] != "mean":
+            return loss
+        count = batch.F.maximum(batch.sum(batch.counted), 1)
+        return batch.F.broadcast_div(
+            loss, count if batch.F is mx.sym else count.as_in_context(loss.ctx)
+        )
+
+    def cast(self, dtype: Any) -> None:
+        """Casts the weight. Margins and statistics take the loss's type, never float16.
+
+        Example:
+            >>> head = mxop_ext.gluon.AdaFace(10)
+            >>> head.cast("float16")
+            >>> head.weight.dtype, head.running_mean.dtype
+            ('float16', 'float32')
+        """
+        self._clear_cached_op()
+        for parameter in self.params.values():
+            parameter.cast(dtype if parameter in self.weights else loss_type(dtype))
+
+    def set_centres(self, array: Any) -> None:
+        """Sets the centres from the whole matrix, such as InsightFace's ``fc7_weight``.
+
+        Each shard keeps its own rows, so every rank passes the same matrix. With fewer rows than
+        the head has, the first classes are set and the others stay as they are.
+
+        Args:
+            array: An MXNet or NumPy array of shape (classes * sub_centers, in_units). It is cast to
+                the weight's type.
+
+        Example:
+            >>> head = mxop_ext.gluon.ArcFace(3)
+            >>> head.initialize(mx.init.Zero())
+            >>> head.set_centres(mx.nd.eye(2))
+            >>> head.weight.data().asnumpy().tolist()
+            [[1.0, 0.0], [0.0, 1.0], [0.0, 0.0]]
+        """
+        self._centres.assign(array)
+
+    def logits(self, data: Any) -> Any:
+        """Returns ``scale * cos(theta)`` without any margin, of shape (N, num_classes).
+
+        They are made of MXNet's own operators, so a graph that ends in them needs no plugin. They
+        have the loss's type. With sub-centres, a class's logit is the largest of theirs.
+
+        Example:
+            >>> head = mxop_ext.gluon.ArcFace(10)
+            >>> head.initialize()
+            >>> head.logits(mx.nd.ones((4, 8))).shape
+            (4, 10)
+        """
+        centres = self._centres
+        if centres.is_split and not isinstance(data, mx.sym.Symbol):
+            stage, same = f"logits of head {self._tag}", {"scale": float(self.scale)}
+            whole = WholeBatch(centres, stage, data, check=lambda: same)
+            return whole.as_given(whole.deal(_over_shards.logits(centres, whole, self.scale)))
+        F, weight = self._whole_weight(data, "scale")
+        rows, each = data.as_nd_ndarray(), centres.sub_centers
+        return of_kind(scaled_cosines(F, rows, weight, self.weight, self.scale, each), data)
+
+    def topk(self, data: Any, k: int = 1) -> tuple[Any, Any]:
+        """Returns each row's `k` highest cosines, in descending order, and their classes.
+
+        It searches all classes, whatever the ``sample_rate``, and never holds N x C values. Both
+        results have shape (N, k) and no gradient, and the classes are int32. Of equal classes the
+        lowest comes first. A row with a NaN among its cosines gets NaN and -1 throughout.
+
+        Example:
+            >>> head = mxop_ext.gluon.ArcFace(3)
+            >>> head.initialize()
+            >>> head.set_centres([[1, 0], [0, 1], [-1, 0]])
+            >>> cosines, classes = head.topk(mx.nd.array([[3, 4]]), 2)
+            >>> print(cosines.asnumpy(), classes.asnumpy())
+            [[0.8 0.6]] [[1 0]]
+        """
+        centres = self._centres
+        options = {"k": k, **{name: self._options[name] for name in ("sub_centers", "precision")}}
+
+        def check() -> dict[str, Any]:
+            if not isinstance(k, numbers.Integral) or not 1 <= k <= self.num_classes:
+                raise ValueError(
+                    f"{centres.owner}: k must be an integer in [1, {self.num_classes}], got {k!r}"
+                )
+            return {"k": int(k)}
+
+        with mx.autograd.pause():
+            if centres.is_split and not isinstance(data, mx.sym.Symbol):
+                whole = WholeBatch(centres, f"topk of head {self._tag}", data, check=check)
+                results = _over_shards.top_classes(centres, whole, options)
+                cosines, classes = (whole.as_given(whole.deal(result)) for result in results)
+                return cosines, classes
+            check()
+            weight = self._whole_weight(data)[1]
+            inputs = {"data": data.as_nd_ndarray(), "weight": weight}
+            results = invoke(
+                "_mxop_top_classes", inputs, None, num_classes=self.num_classes, **options
+            )
+        return of_kind(results[0], data), of_kind(results[1], data)
+
+    def _whole_weight(self, data: Any, *settings: str) -> tuple[Any, Any]:
+        """Returns F and the weight, for a result that depends on the settings."""
+        if isinstance(data, mx.sym.Symbol):
+            self._trace(*settings)
+            return mx.sym, self.weight.var().as_nd_ndarray()
+        if not isinstance(data, mx.nd.NDArray):
+            got = f"{type(data).__module__}.{type(data).__name__}"
+            raise TypeError(f"{self._centres.owner}: data must be an MXNet array, got {got}")
+        self._centres.check_batch(data)
+        self._centres.finish_deferred(data.shape[1])
+        return mx.nd, self._centres.shards[0].centres(data.ctx)
+
+    def _shown(self) -> dict[str, Any]:
+        options, own = self._options, vars(self._margin)
+        if not isinstance(self._margin, FixedMargin):
+            return {**own, **{key: options[key] for key in NEUTRAL if options[key] != NEUTRAL[key]}}
+        return {**{key: options[key] for key in (*NEUTRAL, "fallback")}, **own}
+
+    def __repr__(self) -> str:
+        centres, options = self._centres, self._options
+        shown = {"scale": options["scale"], **self._shown()}
+        shown.update({key: options[key] for key in _USUAL if options[key] != _USUAL[key]})
+        if centres.sample_rate < 1:
+            shown["sample_rate"] = centres.sample_rate
+        if centres.devices:
+            shown["devices"] = centres.devices
+        classes = f"{self.classes} of " if centres.exchange.link else ""
+        text = ", ".join(f"{key}={value!r}" for key, value in shown.items())
+        return f"{centres.owner}({centres.width} -> {classes}{self.num_classes}, {text})"
+
+
+def _choose_margin(owner: str, margin: Any, given: dict[str, Any]) -> tuple[Margin, dict[str, Any]]:
+    """Returns the head's margin, and the loss's m1, m2 and m3 beside it."""
+    fixed = {name: as_number(owner, name, m) for name, m in given.items() if m is not None}
+    if margin is None:  # The one that is in use, or else the one that was named, or else m2.
+        names = [name for name in fixed if fixed[name] != NEUTRAL[name]] or list(fixed) or ["m2"]
+        names = names if len(names) == 1 else list(NEUTRAL)
+        margin = FixedMargin(**{name: fixed.pop(name, NEUTRAL[name]) for name in names})
+    if not isinstance(margin, Margin):
+        raise TypeError(
+            f"{owner}: margin must be a Margin, since a number goes to m1, m2 or m3, got {margin!r}"
+        )
+    margin.check(owner)
+    return margin, {**NEUTRAL, **fixed}
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    """Has the operator check them now, rather than at the first batch."""
+    margin_softmax_loss(mx.sym.var("data"), name="check", **options)
+
+
+def _check_terms(owner: str, terms: Any, batch: Batch[Array]) -> None:
+    if not isinstance(terms, Terms):
+        raise TypeError(f"{owner}: terms must return a Terms, got {type(terms).__name__}")
+    for field in dataclasses.fields(terms):
+        term = getattr(terms, field.name)
+        if isinstance(term, mx.nd.NDArray) and term.shape != batch.label.shape:
+            raise ValueError(
+                f"{owner}: {field.name} must have shape (batch,) = {batch.label.shape}, "
+                f"got {term.shape}"
+            )
