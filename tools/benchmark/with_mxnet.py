@@ -126,11 +126,12 @@ def _own_topk(case: Case, x: Any, w: Any) -> Any:
 def _make_topk_step(contender: str, case: Case) -> Callable[[], list[Any]]:
     data, weight = (mx.nd.array(array) for array in case.inputs())
     if contender == "MXNet":
-        block = _Block(functools.partial(_own_topk, case))
+        block: Any = _Block(functools.partial(_own_topk, case))
         block.hybridize(static_alloc=True, static_shape=True)
         search = functools.partial(block, data, weight)
     else:
         head = mxop_ext.gluon.ArcFace(case.shape[2])
+        head.weight.grad_req = "null"
         head.initialize()
         head.set_centres(weight)
         search = functools.partial(head.topk, data, jobs.TOP_K)

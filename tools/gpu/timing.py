@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from benchmark import with_torch
-from benchmark.jobs import MARGIN, SCALE, TABLE, Case
+from benchmark.jobs import MARGIN, SCALE, TABLE, TOP_K, Case
 
 from .standalone import Library, Node
 
 _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     "arcface": ("mxop_margin_softmax_loss", {"scale": SCALE, "m2": MARGIN}),
+    "topk": ("_mxop_top_classes", {"k": TOP_K}),
     "qr": ("mxop_qr", {}),
     "inv": ("mxop_inv", {}),
     "matmul": ("mxop_matmul", {}),
@@ -44,7 +45,8 @@ def _median_seconds(steps: list[Callable[[], Any]]) -> list[float]:
 def _compare(library: Library, case: Case, device: str) -> tuple[float, float, bool]:
     inputs = list(case.inputs())
     node = Node(library, *_OPERATORS[case.job], inputs + case.constants())
-    for index, array in enumerate(inputs):
+    trained = [] if case.job == "topk" else inputs
+    for index, array in enumerate(trained):
         node.set_input_grad(index, array, "write")
     for index, grad in enumerate(case.output_grads()):
         node.set_output_grad(index, grad)
@@ -52,7 +54,8 @@ def _compare(library: Library, case: Case, device: str) -> tuple[float, float, b
 
     def ours() -> None:
         node.run(backward=False)
-        node.run(backward=True)
+        if trained:
+            node.run(backward=True)
 
     def theirs() -> None:
         torch_step()
@@ -60,7 +63,7 @@ def _compare(library: Library, case: Case, device: str) -> tuple[float, float, b
             torch.cuda.synchronize()
 
     our_seconds, their_seconds = _median_seconds([ours, theirs])
-    results = node.outputs() + [node.input_grad(index) for index in range(len(inputs))]
+    results = node.outputs() + [node.input_grad(index) for index in range(len(trained))]
     # A head within rounding of zero may give one matrix of a large batch the other sign.
     agree = all(
         np.mean(np.abs(got - expected) <= 1e-3 * np.abs(expected).max()) >= 0.999

@@ -30,7 +30,8 @@ class Shard:
     classes: range
     weight: mx.gluon.Parameter
     device: mx.Context | None  # None if the weight is wherever the user initialises it.
-    graphs: dict[str, mx.nd.CachedOp] = dataclasses.field(default_factory=dict)
+    #: The last graph that ran, with the names of its inputs, by what it was made for.
+    graphs: dict[str, tuple[mx.nd.CachedOp, list[str]]] = dataclasses.field(default_factory=dict)
 
     def centres(self, context: mx.Context) -> NDArray:
         """Returns the weight's value as a legacy array, for a call that may be recorded."""
@@ -95,6 +96,13 @@ class Centres:
     def is_split(self) -> bool:
         """Whether there are ranks or devices, even if only one."""
         return self.exchange.link is not None or self.devices is not None
+
+    @property
+    def gathers_now(self) -> bool:
+        """Whether a call now gathers its centres: a sample, or all for a row-sparse gradient."""
+        return self.sample_rate < 1 and bool(
+            mx.autograd.is_training() or mx.autograd.is_recording()
+        )
 
     @property
     def width(self) -> int | None:

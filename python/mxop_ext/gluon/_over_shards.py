@@ -152,14 +152,14 @@ def _summarize(
     if options["hard_above"] is not None:
         inputs.update({name: options[name].detach() for name in ("hard_above", "hard_shift")})
         settings["use_hard_negatives"] = True
-    training, recording = mx.autograd.is_training(), mx.autograd.is_recording()
-    if centres.sample_rate < 1 and (training or recording):
-        require_sparse_gradient(centres.owner, shard.weight, recording)
+    if centres.gathers_now:
+        require_sparse_gradient(centres.owner, shard.weight, mx.autograd.is_recording())
         inputs["rows"], inputs["label"] = select_classes(
+            centres.owner,
             batch.label,
             shard.classes,
             total_classes=centres.num_classes,
-            sample_rate=centres.sample_rate if training else 1,
+            sample_rate=centres.sample_rate if mx.autograd.is_training() else 1,
             sub_centers=centres.sub_centers,
             ignore_label=options["ignore_label"],
         )
@@ -186,15 +186,21 @@ def _run_graph(shard: Shard, inputs: dict[str, NDArray], settings: dict[str, Any
     Otherwise each step would allocate the sample, its gradient and the kept cosines anew, and their
     page faults take a third of its time.
     """
+    key = repr((list(inputs), settings, inputs["weight"].dtype))
+    if key not in shard.graphs:
+        symbol = _shard_symbol(inputs, settings)
+        graph = mx.nd.CachedOp(symbol, [("static_alloc", True)])
+        shard.graphs = {key: (graph, symbol.list_inputs())}
+    graph, names = shard.graphs[key]
+    results = graph(*(inputs[name] for name in names))
+    return results if isinstance(results, list) else [results]
+
+
+def _shard_symbol(inputs: dict[str, NDArray], settings: dict[str, Any]) -> mx.sym.Symbol:
     variables = {name: mx.sym.var(name) for name in inputs}
     rows = variables.pop("rows", None)
     if rows is not None:
         variables["weight"] = gather(variables["weight"], rows, inputs["weight"])
     outputs = operator_function("_mxop_shard", mx.sym.Symbol)(**variables, **settings, name="shard")
     wanted = [_SUMS, _BEST_COSINE, _PRED] if settings["return_pred"] else [_SUMS]
-    symbol = mx.sym.Group([outputs[index] for index in wanted])
-    key = repr((list(inputs), settings, inputs["weight"].dtype))
-    if key not in shard.graphs:
-        shard.graphs = {key: mx.nd.CachedOp(symbol, [("static_alloc", True)])}
-    results = shard.graphs[key](*(inputs[name] for name in symbol.list_inputs()))
-    return results if isinstance(results, list) else [results]
+    return mx.sym.Group([outputs[index] for index in wanted])

@@ -17,6 +17,7 @@ def sample_size(num_classes: int, sample_rate: float) -> int:
 
 
 def select_classes(
+    owner: str,
     label: NDArray,
     classes: range,
     *,
@@ -32,9 +33,10 @@ def select_classes(
     """
     count = sample_size(len(classes), sample_rate)
     with mx.autograd.pause(), mx.cpu():
-        seed = mx.nd.zeros(1, dtype="int64")
         if sample_rate < 1:
             seed = mx.nd.random.randint(0, 2**53, shape=1, dtype="int64")
+        else:
+            seed = mx.nd.zeros(1, dtype="int64")
         rows, places = operator_function("_mxop_select_classes", NDArray)(
             label.as_in_context(mx.cpu()),
             seed,
@@ -45,6 +47,11 @@ def select_classes(
             sub_centers=sub_centers,
             ignore_label=ignore_label,
         )
+        try:
+            rows.wait_to_read()  # For the error of a bad label, before the weight is recorded.
+        except mx.MXNetError as error:
+            rule = str(error).rpartition("_mxop_select_classes: ")[2]
+            raise mx.MXNetError(f"{owner}: {rule}") from None
         if len(rows) > count * sub_centers:  # Only then does the size depend on the labels.
             rows = mx.nd.contrib.boolean_mask(rows, rows >= 0)
     return rows, places
@@ -53,11 +60,7 @@ def select_classes(
 def wait_for_good_labels(owner: str, label: NDArray, classes: int, ignore_label: int) -> None:
     """Raises the error of a bad label now. A shard would take it for a class of another one."""
     settings = {"total_classes": classes, "sub_centers": 1, "ignore_label": ignore_label}
-    try:
-        select_classes(label, range(1), sample_rate=1, **settings)[0].wait_to_read()
-    except mx.MXNetError as error:
-        rule = str(error).rpartition("_mxop_select_classes: ")[2]
-        raise mx.MXNetError(f"{owner}: {rule}") from None
+    select_classes(owner, label, range(1), sample_rate=1, **settings)
 
 
 def gather(weight: mx.sym.Symbol, rows: mx.sym.Symbol, like: NDArray) -> mx.sym.Symbol:

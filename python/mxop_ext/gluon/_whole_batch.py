@@ -84,7 +84,7 @@ class WholeBatch:
                 self.label = _join([part.as_nd_ndarray().detach() for part in labels], self.lead)
                 if exchange.link or labels_to_host:
                     self._read_labels(ignore_label)
-                else:
+                elif not centres.gathers_now:  # Which checks them on the way.
                     wait_for_good_labels(self._owner, self.label, centres.num_classes, ignore_label)
             if exchange.link:
                 self._require_one_context()

@@ -246,14 +246,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         centres = self._centres
         if isinstance(data, mx.sym.Symbol):
             self._trace("scale", "margin", possible=centres.sample_rate == 1)
-        elif (
-            centres.is_split
-            or adds_to_sparse_gradient(self.weights[0])
-            or (
-                centres.sample_rate < 1
-                and (mx.autograd.is_training() or mx.autograd.is_recording())
-            )
-        ):
+        elif centres.is_split or centres.gathers_now or adds_to_sparse_gradient(self.weights[0]):
             return self._forward_over_shards(data, label, sample_weight)
         if kind_of(data) is None or kind_of(label) is not kind_of(data):
             got = " and ".join(f"{type(a).__module__}.{type(a).__name__}" for a in (data, label))

@@ -51,7 +51,7 @@ class Record:
     # then has them last, and `flags` are its options that say so.
     array_options: tuple = ()
     flags: dict = field(default_factory=dict)
-    input_slots: tuple = ()  # The inputs' places among all that the operator has, if there are gaps.
+    input_slots: tuple = ()  # Their places among all of the operator's inputs, if there are gaps.
     constants: tuple = ()  # The places of differentiable inputs whose gradient is defined as zero.
     only_type: str = ""  # If the operator computes in a single one.
     sums_type: str = ""  # If its outputs have a single one.

@@ -1,4 +1,4 @@
-"""The operators from which a sampled or split head makes its loss. The references hold all cosines."""
+"""The operators of which a sampled or split head makes its loss."""
 
 from dataclasses import replace
 
