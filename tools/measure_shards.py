@@ -49,7 +49,7 @@ class Job:
         """Returns the bytes that a rank needs."""
         centres = self.classes // self.ranks
         used = math.ceil(self.sample_rate * centres)
-        copies = 2 if self.sample_rate == 1 else 4
+        copies = 1 if self.sample_rate == 1 else 4
         rows = (1 + STATES[self.optimizer]) * centres + copies * used + 8 * self.batch
         return 4 * self.dim * rows + min(192 * MIB, 4 * self.batch * used)
 
