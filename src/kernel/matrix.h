@@ -45,6 +45,10 @@ struct Update {
   }
 };
 
+// The Update of an algebra's products and copies.
+template <class Algebra>
+using UpdateOf = Update<typename Algebra::Scalar>;
+
 template <class T>
 MXOP_SHARED Matrix<T> RowMajor(T* data, Index rows, Index cols) {
   return {data, rows, cols, cols, 1};

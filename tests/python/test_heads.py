@@ -188,3 +188,10 @@ def test_bad_label_leaves_the_weight_alone_and_training_goes_on(static):
         step(LABEL + 100)
     np.testing.assert_array_equal(head.weight.data().asnumpy(), before)
     assert np.abs(step(LABEL) - before).max() > 0
+
+
+@both_ways
+def test_mean_of_numpy_arrays_outside_numpy_mode(hybridize):
+    head = make(gluon.ArcFace, hybridize, reduction="mean")
+    loss = head(mx.np.array(DATA), mx.np.array(LABEL))
+    checks.assert_close(loss.asnumpy(), expected_loss(head).mean(keepdims=True), RECORD.epsilons)

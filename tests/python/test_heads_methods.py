@@ -1,6 +1,7 @@
 """What every head has: an assignable margin and scale, topk and set_centres."""
 
 import functools
+import gc
 
 import mxnet as mx
 import numpy as np
@@ -108,6 +109,27 @@ def test_a_parents_cached_graph_makes_an_assignment_raise(name):
     np.testing.assert_allclose(checks.evaluate(parent, ROW)[0], 42.0474, rtol=1e-5)
     del parent
     setattr(head, name, 1.0)
+
+
+def test_a_parent_is_found_without_its_child_and_among_frozen_objects():
+    head = started(gluon.ArcFace(2), np.eye(2))
+    parent = modes.Block(lambda *inputs: head(*inputs))
+    parent.params.update(head.collect_params())
+    parent.hybridize()
+    checks.evaluate(parent, ROW)
+    gc.freeze()
+    try:
+        with pytest.raises(RuntimeError, match="margin cannot change"):
+            head.margin = 0
+        assert gc.get_freeze_count() > 0
+    finally:
+        gc.unfreeze()
+
+
+def test_an_array_of_margins_refuses_a_change_in_place():
+    for head in (gluon.MagFace(2), gluon.ClassMarginFace([0.1, 0.2])):
+        with pytest.raises(ValueError, match="read-only"):
+            head.margin[0] = 0
 
 
 def test_a_parent_holds_only_what_went_into_its_graph():

@@ -337,3 +337,42 @@ def test_bad_calls_are_named_and_survived():
     ]:
         with pytest.raises(kind, match=message):
             gluon.ArcFace(4, **options)
+
+
+def test_backward_may_be_called_on_each_loss_in_turn():
+    head, data = make(CASES["mag"], devices=TWO), make_data("float32")
+    _, data_grad, weight_grad = step(head, data)
+    parts = in_parts(data)
+    for part in parts:
+        part.attach_grad()
+
+    def call():
+        with mx.autograd.record():
+            return head(parts, in_parts(LABEL))
+
+    for loss in call():
+        loss.backward(2 * mx.nd.ones_like(loss))
+    checks.assert_close(joined([part.grad for part in parts]), 2 * data_grad, 4)
+    checks.assert_close(whole(head, lambda weight: weight.grad()), 2 * weight_grad, 4)
+    call()[0].backward()
+    with pytest.raises(RuntimeError, match=r"backward\(\) was called on 1 of the last call's 2"):
+        call()
+    mx.autograd.backward(call())
+
+
+def test_a_subclass_learns_its_margin_on_devices():
+    class Learned(gluon.Margin):
+        def terms(self, batch):
+            return gluon.Terms(m3=batch.F.broadcast_mul(batch.counted, batch.parameters["m"]))
+
+    def train(devices):
+        head = gluon.MarginSoftmaxLoss(CLASSES, margin=Learned(), devices=devices)
+        head.m = head.params.get("m", shape=(1,), init="ones")
+        head.initialize(ctx=devices)
+        head.set_centres(np.eye(CLASSES, DIM))
+        step(head, make_data("float32"))
+        gluon.Trainer(head.collect_params(), "sgd").step(8)
+        return joined(head.m.list_data())
+
+    checks.assert_close(train(TWO[::-1]), train(None), 4)
+    assert train(None) < 1

@@ -97,7 +97,7 @@ def test_curricular_t_moves_once_in_each_training_call(hybridize):
     assert head.t.grad_req == "null"
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Easing(gluon.Margin):
     """CosFace, with less margin where the angle is above its running mean."""
 
@@ -146,3 +146,24 @@ def test_a_bad_margin_of_ones_own_is_named():
         head.margin = 1
     with pytest.raises(TypeError, match="margin must be a Margin, since a number goes to m1, m2"):
         gluon.MarginSoftmaxLoss(CLASSES, margin=0.5)
+
+
+@pytest.mark.parametrize("uses_new", [False, True])
+@pytest.mark.parametrize("hybridize", [False, True])
+def test_states_are_read_and_moved_in_the_order_of_the_code(uses_new, hybridize):
+    class Counting(gluon.Margin):
+        def state(self):
+            return {"count": 0.0}
+
+        def terms(self, batch):
+            old = batch.read("count")
+            batch.follow("count", old + 1, rate=1)
+            value = old + 10 * batch.read("count") if uses_new else old
+            return gluon.Terms(penalty=batch.F.broadcast_mul(batch.counted, value))
+
+    head = gluon.MarginSoftmaxLoss(1, margin=Counting())
+    head.initialize()
+    head.hybridize(hybridize)
+    for old in range(3):
+        [loss] = checks.evaluate(head, [DATA[:1], LABEL[:1]])
+        assert loss == old + 10 * (old + 1) * uses_new

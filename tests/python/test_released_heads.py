@@ -1,4 +1,4 @@
-"""The files in released-heads/ were written by commit dc30327, after one call in training mode."""
+"""Programs and files from commit dc30327, which wrote released-heads/ after one training call."""
 
 import json
 from pathlib import Path
@@ -40,3 +40,30 @@ def test_exported_graphs_load_and_train(name):
     loss.backward()
     [weight] = [p for p in block.collect_params().values() if p.grad_req != "null"]
     assert np.abs(weight.grad().asnumpy()).max() > 0
+
+
+def test_subclasses_keep_their_own_attributes_and_children():
+    class Mine(gluon.PartialFC):
+        def __init__(self, margin):
+            self.margin = margin
+            super().__init__(5, 0.5, m2=margin)
+            self.weights = [1, 2]
+            self.scale = self.params.get("scale", shape=(0,), allow_deferred_init=True)
+            self.neck = mx.gluon.nn.Sequential()
+            self.neck.add(mx.gluon.nn.Dense(3, in_units=3))
+
+    head = Mine(0.3)
+    head.initialize()
+    head.cast("float64")
+    head.hybridize()
+    data, label = head.neck(mx.nd.ones((2, 3), dtype="float64")), mx.nd.zeros(2, ctx=mx.cpu(1))
+    loss = head(data, label).asnumpy()
+    halved = head(data, label, mx.nd.array([0.5], dtype="float64")).asnumpy()
+    np.testing.assert_array_equal(2 * halved, loss)
+    assert head.margin == 0.3
+    assert isinstance(head.scale, mx.gluon.Parameter)
+
+
+def test_a_symbol_may_leave_the_label_out():
+    loss = gluon.ArcFace(5, prefix="head_")(mx.sym.var("data"), None)
+    assert loss.list_arguments() == ["data", "head_weight", "head_fwd_label"]

@@ -23,6 +23,7 @@ class ShardedMarginSoftmax(MarginSoftmaxLoss):
     """
 
     _least_in_units = 1
+    _runs_as_graph = False
 
     def __init__(self, num_classes: int, *, in_units: int, comm: Any = None, **kwargs: Any) -> None:
         comm = load_mpi(type(self).__name__).COMM_WORLD if comm is None else comm

@@ -33,6 +33,11 @@ def of_kind(array: Array, like: Array) -> Array:
     return array.as_np_ndarray() if is_numpy(like) else array
 
 
+def total(values: Array, like: Array) -> Array:
+    """Returns a legacy array's sum in the kind of `like`. Only NumPy mode has scalars."""
+    return of_kind(values, like).sum() if mx.is_np_shape() else of_kind(values.sum(), like)
+
+
 def _inverse_lengths(F: Any, rows: Array, dtype: str) -> Array:
     """Returns a column of 1 / length. A row that has no direction gets 0, and no gradient."""
     usable = F.norm(F.BlockGrad(rows), axis=-1, keepdims=True) >= _SHORTEST[dtype]

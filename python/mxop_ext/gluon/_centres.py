@@ -17,7 +17,7 @@ from .._mpi.initializer import ShardInitializer
 from ._arrays import loss_type, without_bfloat16
 from ._checks import require_sample_rate, require_size
 from ._optimizer_state import refresh_master_copy
-from ._parameters import get_parameter
+from ._parameters import adopt
 from ._sampling import accumulating, adds_to_sparse_gradient
 
 _MOST_ELEMENTS = 2**31 - 1  # In one array of MXNet 1.9.1.
@@ -74,16 +74,15 @@ class Centres:
         self.shards: list[Shard] = []
         for index, device in enumerate(places):
             classes = range(bounds[index], bounds[index + 1])
-            weight = get_parameter(
-                params,
+            weight = params.get(
                 self.weight_name(index),
-                device,
                 shape=(len(classes) * sub_centers, in_units or (-1 if mx.is_np_shape() else 0)),
                 dtype=dtype,
                 init=None if exchange.link else initializer,
                 allow_deferred_init=True,
                 grad_stype="row_sparse" if sample_rate < 1 else "default",
             )
+            adopt(weight, device)
             if exchange.link and not isinstance(weight.init, ShardInitializer):  # Unless shared.
                 weight.init = ShardInitializer(initializer, classes.start)
             self.shards.append(Shard(classes, weight, device))
@@ -96,6 +95,16 @@ class Centres:
     def is_split(self) -> bool:
         """Whether there are ranks or devices, even if only one."""
         return self.exchange.link is not None or self.devices is not None
+
+    @property
+    def weights(self) -> list[mx.gluon.Parameter]:
+        """Those of this process's shards."""
+        return [shard.weight for shard in self.shards]
+
+    @property
+    def suit_one_graph_now(self) -> bool:
+        """Whether a call now can give the fused loss one whole weight."""
+        return not (self.is_split or self.gathers_now or adds_to_sparse_gradient(self.weights[0]))
 
     @property
     def gathers_now(self) -> bool:

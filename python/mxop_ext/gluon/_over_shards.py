@@ -133,6 +133,10 @@ def logits(centres: Centres, batch: WholeBatch, scale: float) -> NDArray:
         if centres.exchange.link:
             stacked.wait_to_read()
     by_shard = batch.hand_back(stacked)
+    if (
+        by_shard.shape[1] == 0
+    ):  # MXNet cannot slice that. The rank must still get its backward pass.
+        return mx.npx.reshape(by_shard.as_np_ndarray(), (0, centres.num_classes)).as_nd_ndarray()
     parts = [by_shard[index, :, :size] for index, size in enumerate(centres.sizes)]
     return mx.nd.concat(*parts, dim=1)
 

@@ -50,16 +50,8 @@ def is_pinned(parameter: mx.gluon.Parameter) -> bool:
     return isinstance(parameter, HeadParameter) and parameter.device is not None
 
 
-def get_parameter(
-    params: mx.gluon.ParameterDict, name: str, device: mx.Context | None, **settings: Any
-) -> mx.gluon.Parameter:
-    """Returns ``params.get(name, **settings)``, or with a `value` a constant: shared or new."""
-    kind, get = (
-        (HeadConstant, params.get_constant) if "value" in settings else (HeadParameter, params.get)
-    )
-    if params._get_impl(params.prefix + name) is not None:
-        return get(name, **settings)
-    parameter = kind(params.prefix + name, **settings)
-    parameter.device = device
-    params.update({parameter.name: parameter})
-    return parameter
+def adopt(parameter: mx.gluon.Parameter, device: mx.Context | None) -> None:
+    """Makes one of Gluon's own parameters a head's. ``ParameterDict.get`` makes no subclasses."""
+    own = {mx.gluon.Parameter: HeadParameter, mx.gluon.Constant: HeadConstant}
+    if type(parameter) in own:
+        parameter.__class__, parameter.device = own[type(parameter)], device

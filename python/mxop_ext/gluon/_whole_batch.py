@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from .._mpi.rows import RowTraffic
-from ._arrays import of_kind, without_bfloat16
+from ._arrays import of_kind, total, without_bfloat16
 from ._centres import Centres, Shard
 from ._checks import require_classes, require_label_type
 from ._sample_weight import check_sample_weight
@@ -137,23 +137,20 @@ class WholeBatch:
 
     def as_given(self, parts: Sequence[NDArray]) -> Any:
         """Returns one result for each part in the embeddings' form: their kind, a list or not."""
-        return self._as_list_or_one(self._of_kind(parts))
+        return self._as_list_or_one(list(map(of_kind, parts, self._parts)))
 
     def sums(self, parts: Sequence[NDArray]) -> Any:
         """Returns each part's sum likewise. On every rank they add up to the sum of all ranks.
 
         For that, the first also holds the other ranks' sums, as a constant.
         """
-        sums, exchange = [part.sum() for part in self._of_kind(parts)], self._centres.exchange
+        sums, exchange = list(map(total, parts, self._parts)), self._centres.exchange
         if exchange.size > 1:
             values = [float(value.asnumpy().item()) for value in sums]
-            total = np.array([sum(values)])
-            exchange.sum(total)
-            sums[0] = sums[0] - values[0] + float(total[0] - sum(values[1:]))
+            whole = np.array([sum(values)])
+            exchange.sum(whole)
+            sums[0] = sums[0] - values[0] + float(whole[0] - sum(values[1:]))
         return self._as_list_or_one(sums)
-
-    def _of_kind(self, results: Sequence[NDArray]) -> list[NDArray]:
-        return [of_kind(result, part) for result, part in zip(results, self._parts)]
 
     def _as_list_or_one(self, results: list[NDArray]) -> Any:
         return results if self._is_list else results[0]

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._invoke import Array
 from ._checks import require_number
 from .head import MarginSoftmaxLoss
-from .margins import Batch, Form, Margin, Terms, option_of
+from .margins import Batch, Form, Margin, Terms, frozen, option_of
 
 
 def _one_for_each_class(owner: str, name: str, values: Any) -> NDArray[np.float64]:
@@ -59,8 +59,6 @@ def margins_from_counts(
 
 
 class _ByClass(Margin):
-    __slots__ = ("_first",)  # Keeps it out of vars(), which are the settings.
-
     def __init__(self, form: Form, first: NDArray[np.float64]) -> None:
         self.form, self._first = form, first
 
@@ -101,7 +99,7 @@ class ClassMarginFace(MarginSoftmaxLoss):
 
         They are a parameter, so that takes effect inside a parent's cached graph too.
         """
-        return (self.margins._data or [self.margins.value])[0].asnumpy().astype(np.float64)
+        return frozen((self.margins._data or [self.margins.value])[0].asnumpy().astype(np.float64))
 
     @margin.setter
     def margin(self, size: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import numbers
 import zlib
@@ -17,15 +16,24 @@ from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
 from ..margin import Fallback, MarginGradient, Precision, Reduction, margin_softmax_loss
 from . import _over_shards
-from ._arrays import loss_type, of_kind, scaled_cosines
+from ._arrays import loss_type, of_kind, scaled_cosines, total
 from ._centres import Centres
 from ._checks import require_size
-from ._parameters import get_parameter
+from ._loss_list import JointBackward
+from ._parameters import adopt
 from ._parents import cached_parent
 from ._sample_weight import apply_sample_weight, check_sample_weight
-from ._sampling import adds_to_sparse_gradient
 from ._whole_batch import WholeBatch
-from .margins import NEUTRAL, Batch, FixedMargin, Margin, Terms, as_number
+from .margins import (
+    NEUTRAL,
+    Batch,
+    FixedMargin,
+    Margin,
+    as_number,
+    choose_margin,
+    frozen,
+    terms_of,
+)
 
 # A head's repr shows these options only if they differ.
 _USUAL = {
@@ -94,6 +102,8 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
     """
 
     _least_in_units = 0
+    #: False for the heads that behave as a plain Block, whatever their arguments.
+    _runs_as_graph = True
 
     def __init__(
         self,
@@ -140,7 +150,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
                 dtype=dtype,
                 initializer=weight_initializer,
             )
-            self._margin, fixed = _choose_margin(owner, margin, {"m1": m1, "m2": m2, "m3": m3})
+            self._margin, fixed = choose_margin(owner, margin, {"m1": m1, "m2": m2, "m3": m3})
             self._options: dict[str, Any] = {
                 "scale": scale,
                 **fixed,
@@ -159,6 +169,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             agreement.same = self._identity()
         # Tells this head's calls from those of another on the same ranks.
         self._tag = exchange.aside().tag
+        self._last_backward = JointBackward(owner, 0)
         #: The settings that have gone into a graph other than the head's own.
         self._traced: set[str] = set()
 
@@ -166,18 +177,33 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         centres = self._centres
         self.num_classes = centres.num_classes
         self.classes = range(centres.shards[0].classes.start, centres.shards[-1].classes.stop)
-        self.weights = [shard.weight for shard in centres.shards]
+        self.weights = centres.weights
         for index, weight in enumerate(self.weights):
             setattr(self, centres.weight_name(index), weight)
         for name, start in self._margin.state().items():
-            settings: dict[str, Any] = {"shape": (1,), "differentiable": False, "lr_mult": 0.0}
-            settings.update(init=mx.init.Constant(start), dtype=centres.loss_type)
             if np.ndim(start):  # An initializer's values would be written into every symbol file.
                 array = mx.np.array if mx.is_np_array() else mx.nd.array
-                settings = {"value": array(start, dtype="float64")}
-            parameter = get_parameter(self.params, name, centres.shards[0].device, **settings)
+                parameter = self.params.get_constant(name, array(start, dtype="float64"))
+            else:
+                settings = {
+                    "differentiable": False,
+                    "lr_mult": 0.0,
+                    "init": mx.init.Constant(start),
+                }
+                parameter = self.params.get(name, shape=(1,), dtype=centres.loss_type, **settings)
             parameter.cast(centres.loss_type)
             setattr(self, name, parameter)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # With devices, all that is no shard lies on the first one: a subclass's parameters too.
+        if isinstance(value, mx.gluon.Parameter):
+            adopt(value, self._centres.shards[0].device)
+        super().__setattr__(name, value)
+
+    def register_child(self, block: mx.gluon.Block, name: str | None = None) -> None:
+        """Takes any block, if the head never runs as one graph."""
+        base = mx.gluon.HybridBlock if self._runs_as_graph else mx.gluon.Block
+        base.register_child(self, block, name)
 
     def _identity(self) -> dict[str, Any]:
         centres = self._centres
@@ -188,18 +214,25 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             "sample_rate": centres.sample_rate,
             "the number of devices": len(centres.shards),
             "shard_sizes": sizes if len(sizes) <= 16 else zlib.crc32(repr(sizes).encode()),
-            "dtype": np.dtype(self.weights[0].dtype).name,
+            "dtype": np.dtype(centres.weights[0].dtype).name,
             "the kind of margin": type(self._margin).__name__,
-            **{name: str(value) for name, value in {**self._options, **self._shown()}.items()},
+            **{name: str(value) for name, value in self._options.items()},
+            **self._margin._describe(),
+            "the margin's first state": [
+                zlib.crc32(np.array(start, float).tobytes())
+                for start in self._margin.state().values()
+            ],
         }
 
     @property
     def scale(self) -> float:
         """Multiplies the cosines. It can be assigned, as :attr:`margin` can."""
-        return self._options["scale"]
+        return self._reg_params.get("scale", self._options["scale"])
 
     @scale.setter
     def scale(self, scale: float) -> None:
+        if self._is_subclasses_own(scale):
+            return
         options = {**self._options, "scale": as_number(self._centres.owner, "scale", scale)}
         _check_options(options)
         if options != self._options:
@@ -222,18 +255,27 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             12.8000
             42.0474
         """
-        return self._margin.size
+        if "margin" in self._reg_params:
+            return self._reg_params["margin"]
+        return frozen(self._margin.size)
 
     @margin.setter
     def margin(self, size: Any) -> None:
+        if self._is_subclasses_own(size):
+            return
         margin = self._margin.resized(size)
         margin.check(self._centres.owner)
         if not np.array_equal(margin.size, self._margin.size):
             self._forget_graphs("margin")
             self._margin = margin
 
+    def _is_subclasses_own(self, value: Any) -> bool:
+        """Whether it is a parameter of that name, or an argument noted before the head is made."""
+        return isinstance(value, mx.gluon.Parameter) or "_traced" not in vars(self)
+
     def _forget_graphs(self, setting: str) -> None:
-        if setting in self._traced and (parent := cached_parent(self)):
+        weight = self._centres.weights[0]
+        if setting in self._traced and (parent := cached_parent(weight, MarginSoftmaxLoss)):
             raise RuntimeError(
                 f"{self._centres.owner}: {setting} cannot change, since the cached graph of "
                 f"{parent} holds it. Call hybridize() on that block first, which drops the graph"
@@ -246,7 +288,9 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         centres = self._centres
         if isinstance(data, mx.sym.Symbol):
             self._trace("scale", "margin", possible=centres.sample_rate == 1)
-        elif centres.is_split or centres.gathers_now or adds_to_sparse_gradient(self.weights[0]):
+            if label is None:  # As MXNet makes one for an operator.
+                label = of_kind(mx.sym.var(f"{self.prefix}fwd_label"), data)
+        elif not self._runs_as_graph or not centres.suit_one_graph_now:
             return self._forward_over_shards(data, label, sample_weight)
         if kind_of(data) is None or kind_of(label) is not kind_of(data):
             got = " and ".join(f"{type(a).__module__}.{type(a).__name__}" for a in (data, label))
@@ -287,16 +331,17 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         angles = functools.partial(invoke, "_mxop_target_angle", inputs, None, **layout)
         batch = self._batch(F, inputs["data"], inputs["label"], parameters, angles)
         options, penalty = self._apply_margin(batch)
-        result = margin_softmax_loss(**inputs, num_classes=self.num_classes, name="fwd", **options)
+        result = margin_softmax_loss(
+            **inputs, num_classes=self._centres.num_classes, name="fwd", **options
+        )
         loss, *pred = result if isinstance(result, tuple) else [result]
         loss = self._weigh(batch, loss if penalty is None else loss + penalty, sample_weight)
-        loss = of_kind(loss, data)
-        if self._options["reduction"] != "none":
-            loss = loss.sum()
+        loss = of_kind(loss, data) if self._options["reduction"] == "none" else total(loss, data)
         return (loss, of_kind(pred[0], data)) if pred else loss
 
     def _forward_over_shards(self, data: Any, label: Any, sample_weight: Any) -> Any:
         centres, ignore_label = self._centres, self._options["ignore_label"]
+        self._last_backward.require_finished()
         whole = WholeBatch(
             centres,
             f"calling head {self._tag}",
@@ -304,9 +349,14 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             label,
             sample_weight,
             ignore_label=ignore_label,
-            check=lambda: {"scale": float(self.scale), "margin": repr(vars(self._margin))},
+            check=lambda: {
+                "scale": float(self._options["scale"]),
+                "margin": self._margin._describe(),
+            },
         )
-        others = {n: p for n, p in self._reg_params.items() if p not in self.weights}
+        # A subclass's parameter may have no value yet, and then is none of the margin's.
+        known = {n: p for n, p in self._reg_params.items() if not p._deferred_init}
+        others = {n: p for n, p in known.items() if p not in centres.weights}
         angles = functools.partial(_over_shards.target_angles, centres, whole, ignore_label)
         with whole.lead:
             parameters = {name: parameter.data(whole.lead) for name, parameter in others.items()}
@@ -318,6 +368,9 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         losses = (
             whole.as_given(parts) if self._options["reduction"] == "none" else whole.sums(parts)
         )
+        if isinstance(losses, list) and len(losses) > 1 and mx.autograd.is_recording():
+            self._last_backward = JointBackward(centres.owner, len(losses))
+            losses = self._last_backward.attach(losses)
         return losses if pred is None else (losses, whole.as_given(whole.deal(pred)))
 
     def _batch(
@@ -329,8 +382,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
 
     def _apply_margin(self, batch: Batch[Array]) -> tuple[dict[str, Any], Array | None]:
         """Returns the options for this batch's unreduced loss, and the penalty."""
-        terms, own = self._margin.terms(batch), self._options
-        _check_terms(type(self._margin).__name__, terms, batch)
+        terms, own = terms_of(self._margin, batch), self._options
         options = {**own, "reduction": "none", "m1": own["m1"] * terms.m1}
         for name, term in (("m2", terms.m2), ("m3", terms.m3)):
             options[name] = term + own[name] if own[name] else term
@@ -357,8 +409,10 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             ('float16', 'float32')
         """
         self._clear_cached_op()
+        for child in self._children.values():
+            child.cast(dtype)
         for parameter in self.params.values():
-            parameter.cast(dtype if parameter in self.weights else loss_type(dtype))
+            parameter.cast(dtype if parameter in self._centres.weights else loss_type(dtype))
 
     def set_centres(self, array: Any) -> None:
         """Sets the centres from the whole matrix, such as InsightFace's ``fc7_weight``.
@@ -391,14 +445,14 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             >>> head.logits(mx.nd.ones((4, 8))).shape
             (4, 10)
         """
-        centres = self._centres
+        centres, scale = self._centres, self._options["scale"]
         if centres.is_split and not isinstance(data, mx.sym.Symbol):
-            stage, same = f"logits of head {self._tag}", {"scale": float(self.scale)}
+            stage, same = f"logits of head {self._tag}", {"scale": float(scale)}
             whole = WholeBatch(centres, stage, data, check=lambda: same)
-            return whole.as_given(whole.deal(_over_shards.logits(centres, whole, self.scale)))
+            return whole.as_given(whole.deal(_over_shards.logits(centres, whole, scale)))
         F, weight = self._whole_weight(data, "scale")
         rows, each = data.as_nd_ndarray(), centres.sub_centers
-        return of_kind(scaled_cosines(F, rows, weight, self.weight, self.scale, each), data)
+        return of_kind(scaled_cosines(F, rows, weight, self.weight, scale, each), data)
 
     def topk(self, data: Any, k: int = 1) -> tuple[Any, Any]:
         """Returns each row's `k` highest cosines, in descending order, and their classes.
@@ -419,9 +473,10 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         options = {"k": k, **{name: self._options[name] for name in ("sub_centers", "precision")}}
 
         def check() -> dict[str, Any]:
-            if not isinstance(k, numbers.Integral) or not 1 <= k <= self.num_classes:
+            if not isinstance(k, numbers.Integral) or not 1 <= k <= centres.num_classes:
                 raise ValueError(
-                    f"{centres.owner}: k must be an integer in [1, {self.num_classes}], got {k!r}"
+                    f"{centres.owner}: k must be an integer in [1, {centres.num_classes}], "
+                    f"got {k!r}"
                 )
             return {"k": int(k)}
 
@@ -435,7 +490,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             weight = self._whole_weight(data)[1]
             inputs = {"data": data.as_nd_ndarray(), "weight": weight}
             results = invoke(
-                "_mxop_top_classes", inputs, None, num_classes=self.num_classes, **options
+                "_mxop_top_classes", inputs, None, num_classes=self._centres.num_classes, **options
             )
         return of_kind(results[0], data), of_kind(results[1], data)
 
@@ -452,7 +507,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         return mx.nd, self._centres.shards[0].centres(data.ctx)
 
     def _shown(self) -> dict[str, Any]:
-        options, own = self._options, vars(self._margin)
+        options, own = self._options, self._margin._settings()
         if not isinstance(self._margin, FixedMargin):
             return {**own, **{key: options[key] for key in NEUTRAL if options[key] != NEUTRAL[key]}}
         return {**{key: options[key] for key in (*NEUTRAL, "fallback")}, **own}
@@ -470,33 +525,6 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         return f"{centres.owner}({centres.width} -> {classes}{self.num_classes}, {text})"
 
 
-def _choose_margin(owner: str, margin: Any, given: dict[str, Any]) -> tuple[Margin, dict[str, Any]]:
-    """Returns the head's margin, and the loss's m1, m2 and m3 beside it."""
-    fixed = {name: as_number(owner, name, m) for name, m in given.items() if m is not None}
-    if margin is None:  # The one that is in use, or else the one that was named, or else m2.
-        names = [name for name in fixed if fixed[name] != NEUTRAL[name]] or list(fixed) or ["m2"]
-        names = names if len(names) == 1 else list(NEUTRAL)
-        margin = FixedMargin(**{name: fixed.pop(name, NEUTRAL[name]) for name in names})
-    if not isinstance(margin, Margin):
-        raise TypeError(
-            f"{owner}: margin must be a Margin, since a number goes to m1, m2 or m3, got {margin!r}"
-        )
-    margin.check(owner)
-    return margin, {**NEUTRAL, **fixed}
-
-
 def _check_options(options: dict[str, Any]) -> None:
     """Has the operator check them now, rather than at the first batch."""
     margin_softmax_loss(mx.sym.var("data"), name="check", **options)
-
-
-def _check_terms(owner: str, terms: Any, batch: Batch[Array]) -> None:
-    if not isinstance(terms, Terms):
-        raise TypeError(f"{owner}: terms must return a Terms, got {type(terms).__name__}")
-    for field in dataclasses.fields(terms):
-        term = getattr(terms, field.name)
-        if isinstance(term, mx.nd.NDArray) and term.shape != batch.label.shape:
-            raise ValueError(
-                f"{owner}: {field.name} must have shape (batch,) = {batch.label.shape}, "
-                f"got {term.shape}"
-            )

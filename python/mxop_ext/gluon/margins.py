@@ -5,6 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import numbers
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any, Callable, Generic, Literal
 
@@ -83,6 +86,7 @@ class Batch(Generic[Array]):
     parameters: Mapping[str, Array]
     _ignore_label: int
     _measure_angles: Callable[[], Array]
+    _latest: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def counted(self) -> Array:
@@ -123,12 +127,35 @@ class Batch(Generic[Array]):
 
         In training mode it first moves that by `rate` towards `value`, unless this is not finite.
         """
-        inputs = {"state": self.parameters[name], "value": self.F.BlockGrad(value)}
-        return invoke("_mxop_follow", inputs, None, rate=rate, use_value=True)
+        value = self.F.BlockGrad(value)
+        if name in self._latest:  # A graph runs in the order of its edges alone.
+            value = value + self._latest[name] * 0
+        inputs = {"state": self.parameters[name], "value": value}
+        self._latest[name] = invoke("_mxop_follow", inputs, None, rate=rate, use_value=True)
+        return self._latest[name]
 
     def read(self, name: str) -> Array:
         """Returns one of :meth:`Margin.state` as it is. No optimiser touches it after export."""
-        return invoke("_mxop_follow", {"state": self.parameters[name]}, None)
+        if name not in self._latest:
+            self._latest[name] = invoke("_mxop_follow", {"state": self.parameters[name]}, None)
+        return self._latest[name]
+
+    def _with_unused_states(self, terms: Terms) -> Terms:
+        """Adds a zero to the penalty for each state that the terms' graph would leave out."""
+        if self.F is not mx.sym or not self._latest:
+            return terms
+        symbols: list[Any] = [
+            term for term in vars(terms).values() if isinstance(term, mx.sym.Symbol)
+        ]
+        nodes = mx.sym.Group([self.counted, *symbols]).get_internals().list_outputs()
+        for state in self._latest.values():
+            if state.list_outputs()[0] not in nodes:
+                penalty = self.counted * 0 if terms.penalty is None else terms.penalty
+                penalty = mx.sym.broadcast_add(
+                    penalty, mx.sym.sum(state * 0, axis=0, keepdims=True)
+                )
+                terms = dataclasses.replace(terms, penalty=penalty)
+        return terms
 
 
 class Margin:
@@ -174,10 +201,37 @@ class Margin:
             raise AttributeError(f"{type(self).__name__} has no attribute named margin to assign")
         return self._with(margin=size)
 
+    def _settings(self) -> dict[str, Any]:
+        if dataclasses.is_dataclass(self):
+            return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _describe(self) -> dict[str, str]:
+        """Returns the settings in a form that is the same in every process that has them."""
+
+        def text(value: Any) -> str:
+            if isinstance(value, numbers.Real):
+                return repr(float(value))
+            if isinstance(value, np.ndarray):
+                return f"an array with checksum {zlib.crc32(value.astype(float).tobytes()):08x}"
+            return re.sub(" at 0x[0-9a-f]+", "", repr(value))
+
+        return {name: text(value) for name, value in self._settings().items()}
+
     def _with(self, **settings: Any) -> Margin:
         changed = copy.copy(self)
-        vars(changed).update(settings)
+        for name, value in settings.items():
+            object.__setattr__(changed, name, value)  # A dataclass may be frozen.
         return changed
+
+
+def frozen(size: Any) -> Any:
+    """Returns an array as a copy that refuses changes in place, of which no graph would hear."""
+    if not isinstance(size, np.ndarray):
+        return size
+    size = size.copy()
+    size.flags.writeable = False
+    return size
 
 
 def as_number(owner: str, name: str, value: Any) -> float:
@@ -218,3 +272,35 @@ class FixedMargin(Margin):
         if np.shape(size) != (3,):
             raise ValueError(f"margin must be (m1, m2, m3) for a mix of margins, got {size!r}")
         return self._with(**dict(zip(NEUTRAL, size)))
+
+
+def choose_margin(owner: str, margin: Any, given: dict[str, Any]) -> tuple[Margin, dict[str, Any]]:
+    """Returns the head's margin, and the loss's m1, m2 and m3 beside it."""
+    fixed = {name: as_number(owner, name, m) for name, m in given.items() if m is not None}
+    if margin is None:  # The one that is in use, or else the one that was named, or else m2.
+        names = [name for name in fixed if fixed[name] != NEUTRAL[name]] or list(fixed) or ["m2"]
+        names = names if len(names) == 1 else list(NEUTRAL)
+        margin = FixedMargin(**{name: fixed.pop(name, NEUTRAL[name]) for name in names})
+    if not isinstance(margin, Margin):
+        raise TypeError(
+            f"{owner}: margin must be a Margin, since a number goes to m1, m2 or m3, got {margin!r}"
+        )
+    margin.check(owner)
+    return margin, {**NEUTRAL, **fixed}
+
+
+def terms_of(margin: Margin, batch: Batch[Array]) -> Terms:
+    """Returns a margin's terms for a batch, checked."""
+    owner, terms = type(margin).__name__, margin.terms(batch)
+    if not isinstance(terms, Terms):
+        raise TypeError(f"{owner}: terms must return a Terms, got {type(terms).__name__}")
+    if (terms.hard_above is None) != (terms.hard_shift is None):
+        raise TypeError(f"{owner}: hard_above and hard_shift go together, got one")
+    for field in dataclasses.fields(terms):
+        term = getattr(terms, field.name)
+        if isinstance(term, mx.nd.NDArray) and term.shape != batch.label.shape:
+            raise ValueError(
+                f"{owner}: {field.name} must have shape (batch,) = {batch.label.shape}, "
+                f"got {term.shape}"
+            )
+    return batch._with_unused_states(terms)

@@ -26,6 +26,8 @@ class PartialFC(MarginSoftmaxLoss):
         (100, 8)
     """
 
+    _runs_as_graph = False
+
     def __init__(
         self, num_classes: int, sample_rate: float = 0.1, in_units: int = 0, **kwargs: Any
     ) -> None:

@@ -144,6 +144,7 @@ void Run(const InvForward<gpu, T>& job, const Device& device) {
 // An algebra whose every product is repeated over a run of matrices.
 template <class T>
 struct RepeatedProducts {
+  using Scalar = T;
   void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
                 Update<T> update = {}) const {
     const Index stride = c.rows * c.cols;

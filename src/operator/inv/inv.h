@@ -33,9 +33,8 @@ template <class Algebra, class E>
 MXOP_SHARED void InverseGradient(const Algebra& algebra, const Matrix<E>& y,
                                  const Matrix<E>& y_grad, const Matrix<E>& product,
                                  const Matrix<E>& a_grad, bool add) {
-  using Scalar = typename Algebra::Scalar;
   algebra.Multiply(y_grad, y.Transposed(), product);
-  algebra.Multiply(y.Transposed(), product, a_grad, Update<Scalar>::AddIf(add).Negated());
+  algebra.Multiply(y.Transposed(), product, a_grad, UpdateOf<Algebra>::AddIf(add).Negated());
 }
 
 }  // namespace mxop

@@ -25,10 +25,10 @@ void InferTypes(Types& types, const Options&) {
 }
 
 template <class Xpu>
-void Run(const Call<Xpu, double>& call, const Options& options) {
+void Run(const Call<Xpu, double>& call, const Options& options, bool is_backward) {
   Launch<MergeShards>(call, [&](auto& job) {
     job.options = options;
-    job.is_backward = call.out_grad[0].type != DType::kUnknown;
+    job.is_backward = is_backward;
     job.sums = call.in[kSums];
     job.label = call.in[kLabel];
     job.margins.m2 = call.in[kSampleM2];
@@ -42,10 +42,13 @@ void Run(const Call<Xpu, double>& call, const Options& options) {
 }
 
 template <class Xpu>
-void Run(const Call<Xpu, float>&, const Options&) {}  // InferTypes rules it out.
+void Run(const Call<Xpu, float>&, const Options&, bool) {}  // InferTypes rules it out.
+
+template <bool kIsBackward>
+const auto kPass =
+    [](const auto& call, const Options& options) { Run(call, options, kIsBackward); };
 
 OperatorSpec Merge() {
-  const auto run = [](const auto& call, const Options& options) { Run(call, options); };
   Operator<Options> op("_mxop_merge_shards", "Each row's loss, from the sums of all shards.");
   op.Input("sums", "Those of _mxop_shard, stacked: of shape (shards, batch, 3).");
   return WithMarginOptions(WithScale(WithSampleMargins(WithLabel(op))))
@@ -53,9 +56,9 @@ OperatorSpec Merge() {
                       AtLeast(1))
       .Outputs({"output"})
       .Infer(InferShapes, InferTypes)
-      .Forward(run)
+      .Forward(kPass<false>)
       .Backward({OutGrad(0), In(kSums), In(kLabel), In(kSampleM2), In(kSampleM3)},
-                {InGrad(kSums), InGrad(kSampleM2), InGrad(kSampleM3)}, run)
+                {InGrad(kSums), InGrad(kSampleM2), InGrad(kSampleM3)}, kPass<true>)
       .BackwardWithoutWorkspace();  // Other ranks wait for this pass, in an order of their own.
 }
 MXOP_REGISTER(Merge);

@@ -128,7 +128,6 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
                             const Matrix<E>& q_grad, const Matrix<E>& r_grad,
                             const QrGradientScratch<E>& scratch, const Matrix<E>& a_grad,
                             bool add) {
-  using Scalar = typename Algebra::Scalar;
   const Index k = scratch.k;
   const Matrix<E> middle = scratch.middle, k_transposed = scratch.k_transposed;
   const bool has_q = q_grad.data != nullptr, has_r = r_grad.data != nullptr;
@@ -142,7 +141,7 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
   if (scale != nullptr) {
     const Matrix<E> column_sizes = scratch.scaled_r.Rows(0, 1);
     algebra.Assign(column_sizes, LargestInColumn<E>{r});
-    algebra.Assign(scratch.scale, TowardsOne<Scalar, E>{r, column_sizes});
+    algebra.Assign(scratch.scale, TowardsOne<typename Algebra::Scalar, E>{r, column_sizes});
     algebra.Assign(scratch.scaled_r, Scaled<E>{r, scale});
     r = scratch.scaled_r;
   }
@@ -151,7 +150,7 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
   algebra.Assign(middle, UpperPart<E>{r_grad});
   if (has_q) algebra.Multiply(q_grad.Transposed(), q, k_transposed);
   if (has_q && scale != nullptr) algebra.Assign(k_transposed, Scaled<E>{k_transposed, scale});
-  if (leaves_span) algebra.Copy(k_transposed, coefficients, Update<Scalar>().Negated());
+  if (leaves_span) algebra.Copy(k_transposed, coefficients, UpdateOf<Algebra>().Negated());
   for (Index first = RoundUp(k, slice) - slice; has_r && first >= 0; first -= slice) {
     const bool is_last = first + slice >= k;  // It takes the columns beyond U too.
     const Index rows = is_last ? k : first + slice, cols = is_last ? r.cols - first : slice;
@@ -174,13 +173,13 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
     algebra.SolveUpper(r.Block(0, 0, end, end), triangle.Block(0, first, end, end - first));
   }
 
-  algebra.Copy(coefficients.Transposed(), middle.Cols(0, k), Update<Scalar>::Add());
-  algebra.Multiply(q, middle, a_grad, Update<Scalar>::AddIf(add));
+  algebra.Copy(coefficients.Transposed(), middle.Cols(0, k), UpdateOf<Algebra>::Add());
+  algebra.Multiply(q, middle, a_grad, UpdateOf<Algebra>::AddIf(add));
   for (Index first = 0; leaves_span && first < k; first += slice) {
     const Index width = first + slice < k ? slice : k - first;
     algebra.Multiply(q_grad.Cols(first, k - first),
                      u_inverse.Block(first, first, width, k - first).Transposed(),
-                     a_grad.Cols(first, width), Update<Scalar>::Add());
+                     a_grad.Cols(first, width), UpdateOf<Algebra>::Add());
   }
 }
 

@@ -76,6 +76,22 @@ def check_margins_with_a_rank_without_rows():
         for kind in HEADS:
             _compare(kind, [0, 5, 0][:SIZE], {})
         _compare(HEADS[1], [0, 5, 0][:SIZE], {}, reduction="mean")
+        data, mine = problem(5)[0], own([0, 5, 0][:SIZE])
+        single, head = _make(HEADS[2]), _make(HEADS[2], comm=WORLD)
+        expected = _step(lambda rows, _: single.logits(rows), data, np.zeros(5))
+        got = _step(lambda rows, _: head.logits(rows), data[mine], np.zeros(5))
+        for array, whole in zip(got, expected):
+            assert_part(array, whole.asnumpy(), mine)
+
+
+def check_ranks_compare_margins_by_value():
+    class Holding(gluon.Margin):
+        def __init__(self):
+            self.margin, self.function = 1 if RANK else 1.0, lambda: None
+
+    gluon.MarginSoftmaxLoss(CLASSES, margin=Holding(), comm=WORLD)
+    with raises(ValueError, "the margin's first state must be the same on all ranks"):
+        gluon.ClassMarginFace(np.full(CLASSES, RANK / 10), comm=WORLD)
 
 
 def check_topk_logits_and_outliers():
