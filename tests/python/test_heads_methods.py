@@ -116,7 +116,7 @@ def test_a_parent_is_found_without_its_child_and_among_frozen_objects():
     parent = modes.Block(lambda *inputs: head(*inputs))
     parent.params.update(head.collect_params())
     parent.hybridize()
-    checks.evaluate(parent, ROW)
+    parent.infer_shape(*map(to_nd, ROW))  # Which already makes the graph.
     gc.freeze()
     try:
         with pytest.raises(RuntimeError, match="margin cannot change"):

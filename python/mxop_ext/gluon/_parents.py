@@ -13,7 +13,11 @@ def _search(weight: mx.gluon.Parameter, heads: type) -> Iterator[mx.gluon.Hybrid
     for block in gc.get_objects():
         if not issubclass(type(block), mx.gluon.HybridBlock) or isinstance(block, heads):
             continue
-        if any(argument is weight for _, argument in vars(block).get("_cached_op_args", ())):
+        # A block that is not hybridized keeps a graph from inferring shapes, but never runs it.
+        state = vars(block)
+        graph = (state.get("_active") or state.get("_cached_op")) and state["_cached_graph"]
+        is_in_graph = graph and weight.name in graph[1].list_inputs()
+        if is_in_graph and weight in block.collect_params().values():
             yield block
 
 
