@@ -1,5 +1,6 @@
 """Programs and files from commit dc30327, which wrote released-heads/ after one training call."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -55,7 +56,8 @@ def test_subclasses_keep_their_own_attributes_and_children():
     head = Mine(0.3)
     head.initialize()
     head.cast("float64")
-    head.hybridize()
+    with pytest.warns(UserWarning, match="Consider using HybridSequential"):
+        head.hybridize()
     data, label = head.neck(mx.nd.ones((2, 3), dtype="float64")), mx.nd.zeros(2, ctx=mx.cpu(1))
     loss = head(data, label).asnumpy()
     halved = head(data, label, mx.nd.array([0.5], dtype="float64")).asnumpy()
@@ -67,3 +69,27 @@ def test_subclasses_keep_their_own_attributes_and_children():
 def test_a_symbol_may_leave_the_label_out():
     loss = gluon.ArcFace(5, prefix="head_")(mx.sym.var("data"), None)
     assert loss.list_arguments() == ["data", "head_weight", "head_fwd_label"]
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"sample_rate": 0.5}, {"devices": [mx.cpu(0), mx.cpu(1)]}], ids=str
+)
+@pytest.mark.parametrize("name", ["ArcFace", "AdaFace", "ClassMarginFace", "PartialFC"])
+def test_a_loop_that_catches_mxnet_errors_drops_any_bad_batch(name, layout):
+    classes = [0.1] * 5 if name == "ClassMarginFace" else 5
+    head = getattr(gluon, name)(classes, in_units=3, **{"sample_rate": 1.0, **layout})
+    head.initialize()
+    data, label = mx.nd.ones((4, 3)), mx.nd.arange(4)
+    for batch, culprit in [
+        ((data, label[:3]), "label"),
+        ((data, label + 4), "label"),
+        ((data, label.astype("uint8")), "label"),
+        ((data, label.asnumpy()), "label"),
+        ((data[:, :2], label), "data|weight"),
+        ((data, label, label[:3]), "sample_weight"),
+    ]:
+        with pytest.raises(mx.MXNetError, match=f"({culprit}) must"), mx.autograd.record():
+            head(*batch).wait_to_read()
+        with contextlib.suppress(mx.MXNetError):
+            mx.nd.waitall()
+    assert np.isfinite(head(data, label).asnumpy()).all()

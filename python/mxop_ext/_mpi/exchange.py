@@ -17,12 +17,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._batch_error import BatchError
 from .errors import CheckpointError, RankError
 from .link import MAIN_TAG, Link, link_for, name_ranks
 
 _NOTE_BYTES = 8192
 _ERROR_CHARACTERS = 1000  # JSON takes up to 6 bytes for one.
-_SHARED_ERRORS = {kind.__name__: kind for kind in (CheckpointError, TypeError, ValueError)}
+_SHARED_ERRORS = {
+    kind.__name__: kind for kind in (BatchError, CheckpointError, TypeError, ValueError)
+}
 
 
 @dataclasses.dataclass

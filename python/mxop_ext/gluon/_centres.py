@@ -12,6 +12,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from .._batch_error import BatchError
 from .._mpi.exchange import Exchange
 from .._mpi.initializer import ShardInitializer
 from ._arrays import loss_type, without_bfloat16
@@ -129,12 +130,12 @@ class Centres:
         return range(shard.classes.start * self.sub_centers, shard.classes.stop * self.sub_centers)
 
     def check_batch(self, data: NDArray, label: NDArray | None = None) -> None:
-        """Raises ValueError unless the shapes suit these centres."""
+        """Raises BatchError unless the shapes suit these centres."""
         if data.ndim != 2 or data.shape[1] != (self.width or data.shape[1]):
             rule = f"(batch, {self.width or 'dim'})"
-            raise ValueError(f"{self.owner}: data must have shape {rule}, got {data.shape}")
+            raise BatchError(f"{self.owner}: data must have shape {rule}, got {data.shape}")
         if label is not None and label.shape != data.shape[:1]:
-            raise ValueError(
+            raise BatchError(
                 f"{self.owner}: label must have shape (batch,) = {data.shape[:1]}, "
                 f"got {label.shape}"
             )

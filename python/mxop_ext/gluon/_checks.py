@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._batch_error import BatchError
+
 
 def require_size(owner: str, name: str, size: object, least: int = 1) -> None:
     """Raises ValueError unless `size` is an integer of at least `least`."""
@@ -48,15 +50,15 @@ def require_sparse_gradient(owner: str, weight: Any, recording: bool) -> None:
 
 
 def require_label_type(owner: str, dtype: Any, classes: int) -> None:
-    """Raises TypeError unless labels of this type can name every class."""
+    """Raises BatchError unless labels of this type can name every class."""
     dtype = np.dtype(dtype)
     if dtype.name not in ("int32", "int64", "float16", "float32", "float64"):
-        raise TypeError(
+        raise BatchError(
             f"{owner}: label must have type int32, int64, float16, float32 or float64, got {dtype}"
         )
     largest = 2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max
     if classes - 1 > largest:
-        raise TypeError(
+        raise BatchError(
             f"{owner}: label must have a type that holds all {classes} classes exactly "
             f"(such as int64), got {dtype}"
         )
@@ -70,7 +72,7 @@ def require_classes(
     good = (wide == ignore_label) | ((wide >= 0) & (wide < classes) & (wide == wide.round()))
     if not good.all():
         row = int(good.argmin())
-        raise ValueError(
+        raise BatchError(
             f"{owner}: label must be an integer in [0, {classes}) or "
             f"ignore_label ({ignore_label}), got {wide[row]:.17g} at row {row}"
         )

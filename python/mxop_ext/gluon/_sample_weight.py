@@ -7,6 +7,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from .._batch_error import BatchError
 from .._invoke import Array
 from ._arrays import loss_type
 
@@ -23,14 +24,14 @@ def apply_sample_weight(F: Any, loss: Array, sample_weight: Array | None, dtype:
 def check_sample_weight(owner: str, sample_weight: object, rows: int, dtype: Any) -> None:
     """Raises an error unless it suits a batch of this size and type."""
     if not isinstance(sample_weight, mx.nd.NDArray):
-        raise TypeError(
+        raise BatchError(
             f"{owner}: sample_weight must be an MXNet array, got {type(sample_weight).__name__}"
         )
     types = ["float64"] if loss_type(dtype) == "float64" else ["float16", "float32"]
     shapes = ((rows,), (rows, 1))
     given = np.dtype(sample_weight.dtype).name
     if given not in types or not (sample_weight.size == 1 or sample_weight.shape in shapes):
-        raise ValueError(
+        raise BatchError(
             f"{owner}: sample_weight must be {' or '.join(types)} of shape {shapes[0]} or "
             f"{shapes[1]}, got {given} of shape {sample_weight.shape}"
         )

@@ -8,6 +8,7 @@ from fractions import Fraction
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
+from .._batch_error import BatchError
 from .._invoke import operator_function
 
 
@@ -51,7 +52,7 @@ def select_classes(
             rows.wait_to_read()  # For the error of a bad label, before the weight is recorded.
         except mx.MXNetError as error:
             rule = str(error).rpartition("_mxop_select_classes: ")[2]
-            raise mx.MXNetError(f"{owner}: {rule}") from None
+            raise BatchError(f"{owner}: {rule}") from None
         if len(rows) > count * sub_centers:  # Only then does the size depend on the labels.
             rows = mx.nd.contrib.boolean_mask(rows, rows >= 0)
     return rows, places

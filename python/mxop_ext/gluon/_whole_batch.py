@@ -10,6 +10,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from .._batch_error import BatchError
 from .._mpi.rows import RowTraffic
 from ._arrays import of_kind, total, without_bfloat16
 from ._centres import Centres, Shard
@@ -158,20 +159,20 @@ class WholeBatch:
     def _arrays(self, name: str, given: Any, data: Any) -> list[NDArray]:
         if self._is_list and not (isinstance(given, (list, tuple)) and 0 < len(given) == len(data)):
             got = len(given) if isinstance(given, (list, tuple)) else f"a {type(given).__name__}"
-            raise ValueError(
+            raise BatchError(
                 f"{self._owner}: {name} must be a list with an array for each part of the batch "
                 f"({len(data) or 'at least one'}), got {got}"
             )
         arrays = list(given) if self._is_list else [given]
         for array in arrays:
             if not isinstance(array, NDArray) or array.stype != "default":
-                raise TypeError(
+                raise BatchError(
                     f"{self._owner}: {name} must be a dense NDArray or an mx.np.ndarray, "
                     f"got {type(array).__module__}.{type(array).__qualname__}"
                 )
         if len({np.dtype(array.dtype) for array in arrays}) > 1:
             types = ", ".join(np.dtype(array.dtype).name for array in arrays)
-            raise TypeError(f"{self._owner}: all parts of {name} must have one type, got {types}")
+            raise BatchError(f"{self._owner}: all parts of {name} must have one type, got {types}")
         return arrays
 
     def _check_parts(self, labels: list[NDArray]) -> None:

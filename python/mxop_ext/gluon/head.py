@@ -11,6 +11,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from .._batch_error import BatchError
 from .._invoke import Array, invoke, kind_of
 from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
@@ -294,7 +295,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             return self._forward_over_shards(data, label, sample_weight)
         if kind_of(data) is None or kind_of(label) is not kind_of(data):
             got = " and ".join(f"{type(a).__module__}.{type(a).__name__}" for a in (data, label))
-            raise TypeError(
+            raise BatchError(
                 f"{centres.owner}: data and label must be MXNet arrays of one kind, got {got}"
             )
         if isinstance(data, mx.nd.NDArray):
@@ -501,7 +502,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             return mx.sym, self.weight.var().as_nd_ndarray()
         if not isinstance(data, mx.nd.NDArray):
             got = f"{type(data).__module__}.{type(data).__name__}"
-            raise TypeError(f"{self._centres.owner}: data must be an MXNet array, got {got}")
+            raise BatchError(f"{self._centres.owner}: data must be an MXNet array, got {got}")
         self._centres.check_batch(data)
         self._centres.finish_deferred(data.shape[1])
         return mx.nd, self._centres.shards[0].centres(data.ctx)
