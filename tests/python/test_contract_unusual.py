@@ -112,3 +112,10 @@ def test_runtime_info_is_json():
     with mx.cpu():
         text = operator_function("_mxop_runtime_info", mx.nd.NDArray)().asnumpy().tobytes()
     assert json.loads(text) == vars(mxop_ext.runtime_info())
+
+
+@pytest.mark.parametrize("operator", ["_mxop_shard", "_mxop_target_angle", "_mxop_top_classes"])
+def test_a_shards_last_class_is_checked_without_overflow(operator):
+    symbol = operator_function(operator, mx.sym.Symbol)(first_class=3, num_classes=2**63 - 1)
+    with pytest.raises(mx.MXNetError, match=r"must end below 2\^31, got 9223372036854775807 from"):
+        symbol.infer_shape_partial()

@@ -86,8 +86,9 @@ inline Index InferMatrixShapes(Shapes& shapes, const MarginSoftmaxOptions& optio
   Require(centres.size % options.sub_centers == 0,
           "weight must have a multiple of sub_centers = ", options.sub_centers, " rows, got ",
           centres.size);
-  const Index end = options.first_class + centres.size / options.sub_centers;
-  Require(!options.is_shard || end <= INT32_MAX, "the classes must end below 2^31, got ", end);
+  const Index classes = centres.size / options.sub_centers;
+  Require(!options.is_shard || classes <= INT32_MAX - options.first_class,
+          "the classes must end below 2^31, got ", classes, " from ", options.first_class, " on");
   return centres.size;
 }
 
