@@ -13,6 +13,7 @@ import numpy as np
 import mxop_ext
 from records import RECORDS
 
+from . import registry
 from .workload import Model, examples, verify
 
 
@@ -85,7 +86,7 @@ def forking_loader(epochs: int = 2) -> str:
 
 
 def profiler() -> str:
-    """Each operator and its backward pass must appear under its name."""
+    """Each operator, and its backward pass if it has one, must appear under its name."""
     with tempfile.TemporaryDirectory() as folder:
         mx.profiler.set_config(profile_all=True, aggregate_stats=True, filename=f"{folder}/trace")
         mx.profiler.set_state("run")
@@ -96,6 +97,7 @@ def profiler() -> str:
         listed = set(mx.profiler.dumps().split())
         mx.profiler.dump()
     names = {prefix + record.operator for record in RECORDS for prefix in ("", "_backward_")}
+    names &= set(registry.operators())
     assert names <= listed, f"missing: {names - listed}"
     return f"all {len(names)} passes are listed by name"
 

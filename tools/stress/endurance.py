@@ -49,7 +49,8 @@ def _resident_bytes() -> int:
 
 def memory_stays_flat() -> str:
     """Steps through all operators and a training loop, forward and backward."""
-    jobs = [_training_step(variant) for variant in Model.VARIANTS]
+    variants = [*Model.VARIANTS, *({"head": "with statistics", **flags} for flags in HYBRIDIZE)]
+    jobs = list(map(_training_step, variants))
     for record, example in examples():
         if _takes_any_batch(_operator_step(record, example, HYBRIDIZE[0])):
             jobs += [_operator_step(record, example, flags) for flags in HYBRIDIZE]

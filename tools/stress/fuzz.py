@@ -23,6 +23,7 @@ import numpy as np
 
 import modes
 from mxop_ext._invoke import operator_function
+from records import RECORDS
 
 from . import registry
 from .workload import examples, memory_cap, outcome
@@ -137,8 +138,11 @@ def run_graph(case: Case) -> None:
             cached = mx.nd.CachedOp(symbol, [("inline_limit", 0), (case["runner"], True)])
             _differentiate(cached, {**case, "arrays": used})
             return
-        arrays, requests = list(map(_make_array, used)), [array["request"] for array in used]
-        bound = symbol.bind(mx.cpu(), arrays, list(map(_make_array, used)), requests)
+        arguments = [by_name[name] for name in symbol.list_arguments()]
+        arrays, grads = (list(map(_make_array, arguments)) for _ in range(2))
+        states = [_make_array(by_name[name]) for name in symbol.list_auxiliary_states()]
+        requests = [array["request"] for array in arguments]
+        bound = symbol.bind(mx.cpu(), arrays, grads, requests, states)
         outputs = bound.forward(is_train=case["training"])
         if case["training"] and set(requests) - {"null"}:
             bound.backward(outputs)
@@ -169,15 +173,18 @@ def _guess_call(operator: str) -> Case:
     }
     symbol, inputs = operator_function(operator, mx.sym.Symbol)(**required), {}
     with mx.np_shape(True):
-        shapes, types = symbol.infer_shape_partial()[0], symbol.infer_type_partial()[0]
-    for name, shape, dtype in zip(symbol.list_arguments(), shapes, types):
+        shapes, _, state_shapes = symbol.infer_shape_partial()
+        types, _, state_types = symbol.infer_type_partial()
+    names = symbol.list_arguments() + symbol.list_auxiliary_states()
+    for name, shape, dtype in zip(names, shapes + state_shapes, types + state_types):
         sizes = [4 if size < 0 else size for size in shape or (4, 4)]
         inputs[name] = sizes, np.dtype("int32" if "label" in name else dtype or "float32")
     return _call_for(symbol, inputs)
 
 
 def _first_calls() -> list[Case]:
-    cases = [_guess_call(name) for name in registry.operators() if name.startswith("_mxop")]
+    unrecorded = sorted(set(registry.operators()) - {record.operator for record in RECORDS})
+    cases = [_guess_call(name) for name in unrecorded if name.startswith("_mxop")]
     for case in cases:  # Some of them have no gradient.
         for array in case["arrays"]:
             array["request"] = "null"
@@ -219,7 +226,7 @@ def _as_graph(call: Case) -> Case:
 
 
 def _mutate_graph(rng: random.Random, case: Case) -> None:
-    """Keeps the index of each output in range: MXNet crashes on a wrong one, for any operator."""
+    """Keeps each output's index in range, and each auxiliary state. MXNet crashes otherwise."""
     graph, choice = case["graph"], rng.randrange(12)
     *variables, node = graph["nodes"]
     if choice <= 1:
@@ -248,6 +255,8 @@ def _mutate_graph(rng: random.Random, case: Case) -> None:
     else:
         runner = rng.choice(["executor", "static_alloc", "is_dynamic"])
         case.update(runner=runner, numpy=rng.random() < 0.7, training=rng.random() < 0.7)
+    if node["op"] == "_mxop_follow" and not node["inputs"]:  # The first is its state.
+        node["inputs"] = [[0, 0, 0]]
 
 
 def _search(

@@ -9,6 +9,7 @@ from typing import Any, Callable
 import mxnet as mx
 import pytest
 
+import modes
 import mxop_ext
 from records import RECORDS
 
@@ -28,9 +29,11 @@ def past_stated_limits() -> str:
     for record in RECORDS:
         verify(record)  # Starts the threads.
         inputs = record.inputs(record.examples[0])
+        if inputs[0].ndim == 1:  # MXNet itself keeps a single axis within the limit.
+            continue
         variables = [mx.sym.var(f"x{i}") for i in range(len(inputs))]
         result = record.function(*variables, **record.examples[0].options)
-        symbol = result[0] if isinstance(result, tuple) else result
+        symbol = modes.as_list(result)[0]
         shapes = {
             variable.name: (2**31 - 2, *a.shape[1:]) if len(a) == len(inputs[0]) else a.shape
             for variable, a in zip(variables, inputs)

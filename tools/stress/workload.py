@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,15 @@ import mxop_ext
 from records import RECORDS
 
 NumpyArray = np.ndarray[Any, Any]
+
+HEADS: dict[str, Callable[..., mx.gluon.Block]] = {
+    "plain": mxop_ext.gluon.ArcFace,
+    "sampled": functools.partial(mxop_ext.gluon.PartialFC, sample_rate=0.5, m2=0.5),
+    "split": functools.partial(
+        mxop_ext.gluon.ElasticFace, sample_rate=0.5, devices=[mx.cpu(0), mx.cpu(1)]
+    ),
+    "with statistics": mxop_ext.gluon.CurricularFace,
+}
 
 
 def examples(large: bool = False) -> list[tuple[Any, Any]]:
@@ -82,25 +92,22 @@ def outcome() -> Iterator[list[str]]:
 
 
 class Model:
-    """An orthogonal layer under ArcFace or PartialFC, with the same initial weights every time."""
+    """An orthogonal layer under one of HEADS, with the same initial weights every time."""
 
     WIDTH, CLASSES = 12, 10
-    VARIANTS: tuple[dict[str, bool], ...] = (
+    VARIANTS: tuple[dict[str, Any], ...] = (
         {"active": False},
         {},
         {"static_alloc": True},
-        {"sampled": True},
+        {"head": "sampled"},
+        {"head": "split"},
     )
 
     def __init__(
-        self, devices: list[mx.Context] | None = None, sampled: bool = False, **hybridize: Any
+        self, devices: list[mx.Context] | None = None, head: str = "plain", **hybridize: Any
     ) -> None:
         self.layer = mxop_ext.gluon.OrthogonalDense(8, in_units=self.WIDTH)
-        self.head: mx.gluon.Block = (
-            mxop_ext.gluon.PartialFC(self.CLASSES, 0.5, in_units=8, scale=8.0, m2=0.5)
-            if sampled
-            else mxop_ext.gluon.ArcFace(self.CLASSES, in_units=8, scale=8.0)
-        )
+        self.head = HEADS[head](self.CLASSES, in_units=8, scale=8.0)
         self.parameters, rng = [], np.random.default_rng(0)
         for block in (self.layer, self.head):
             block.initialize(ctx=devices)
@@ -108,7 +115,7 @@ class Model:
             self.parameters += block.collect_params().values()
         for parameter in self.parameters:
             parameter.set_data(mx.nd.array(rng.standard_normal(parameter.shape)))
-        self.trainer = mx.gluon.Trainer(
+        self.trainer = mxop_ext.gluon.Trainer(
             self.parameters, "sgd", {"learning_rate": 0.05, "momentum": 0.9}
         )
 
