@@ -34,7 +34,8 @@ def assert_rows_close(got, expected, epsilons, similar):
     """Compares each row, along the first axis, within its own size. So small rows count too.
 
     A row may be small because its terms happen to cancel, which leaves it their errors. Its size is
-    then taken from similar(), the same gradient for other gradients of the outputs.
+    then taken from similar(): the same gradient for other gradients of the outputs, and any terms
+    that the record names.
     """
     assert_close(got, expected, epsilons)
     # Below this, a type has lost digits, or the CPU's kernels flush the terms of a sum.
@@ -90,14 +91,17 @@ def compare(
         computed = output.astype(computed_in(inputs[0].dtype)) if record.sums_type else output
         assert_close(computed, value, epsilons)
 
-    def gradients(given):
+    def gradients(given, function=record.reference_gradients):
         dense = [
             np.zeros_like(e) if o is None else g for e, o, g in zip(expected, output_grads, given)
         ]
-        return record.reference_gradients(widen(dense), *widen(inputs), **options)
+        return function(widen(dense), *widen(inputs), **options)
 
     def similar(place):
-        return [gradients(random_output_grads(expected, dtype, seed))[place] for seed in (2, 3, 4)]
+        for seed in (2, 3, 4):
+            yield gradients(random_output_grads(expected, dtype, seed))[place]
+        if place == 0 and record.cancelling_terms:
+            yield gradients(output_grads, record.cancelling_terms)
 
     for place, (value, request) in enumerate(zip(gradients(output_grads), requests)):
         if request != "null":

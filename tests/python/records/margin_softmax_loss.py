@@ -91,7 +91,11 @@ class _Softmax:
             slope, self.margin_slopes = 1, [0, 0]
         self.slopes[self.target] = slope
         shifted = scale * (logits - logits.max(axis=1, keepdims=True))
-        self.log_p = shifted - np.logaddexp.reduce(shifted, axis=1, keepdims=True)
+        # A pairwise sum: logaddexp.reduce rounds at each class, and is less exact than the kernels.
+        # The best class's 1 is left to log1p, so that a tiny loss keeps its digits.
+        others = np.exp(shifted)
+        others[np.arange(len(data)), shifted.argmax(axis=1)] = 0
+        self.log_p = shifted - np.log1p(others.sum(axis=1, keepdims=True))
         self.wanted = np.full_like(logits, label_smoothing / classes)
         self.wanted[self.target] += 1 - label_smoothing
 
@@ -118,6 +122,18 @@ def reference_gradients(output_grads, data, weight, label, *, return_pred=False,
         (g - unit * np.sum(g * unit, axis=1, keepdims=True)) / length
         for g, unit, length in zip((grad @ s.v, grad.T @ s.u), (s.u, s.v), s.lengths)
     ]
+
+
+def _pull_of_other_classes(output_grads, data, weight, label, *, return_pred=False, **options):
+    """Their term of the data's gradient, before its part along the row is taken out.
+
+    Many classes around a row leave little else. Where theta + m2 is near pi, the target adds
+    nothing either, and the gradient may be a hundredth of this sum, but has its rounding error.
+    """
+    s = _Softmax(data, weight, label, **options)
+    grad = s.logit_grads(output_grads[0]) * s.slopes
+    grad[s.target] = 0
+    return (grad[..., None] * s.nearest).reshape(len(data), len(weight)) @ s.v / s.lengths[0]
 
 
 def _reference_with_margins(data, weight, m2, m3, label, **options):
@@ -189,6 +205,7 @@ RECORD = Record(
     function_name="margin_softmax_loss",
     reference=reference,
     reference_gradients=reference_gradients,
+    cancelling_terms=_pull_of_other_classes,
     differentiable=2,
     epsilons=4 * 64,  # A few roundings of a cosine, times the scale.
     examples=[
@@ -311,6 +328,7 @@ RECORD = Record(
 
 WITH_SAMPLE_MARGINS = replace(
     RECORD,
+    cancelling_terms=None,
     reference=_reference_with_margins,
     reference_gradients=_gradients_with_margins,
     differentiable=4,
@@ -352,6 +370,7 @@ def with_hard_negatives(case):
 
 WITH_HARD_NEGATIVES = replace(
     RECORD,
+    cancelling_terms=None,
     reference=lambda x, w, above, shift, label, **options: reference(
         x, w, label, hard_above=above, hard_shift=shift, **options
     ),

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Callable
+from typing import Callable, Optional
 
 import numpy as np
 
@@ -41,6 +41,9 @@ class Record:
     examples: list  # The first stands for the operator wherever one is enough.
     empty_examples: list
     bad_calls: list
+    # Like reference_gradients, for the first input alone: terms of its gradient that can cancel
+    # whatever the outputs' gradients are. A row's size is at least theirs.
+    cancelling_terms: Optional[Callable] = None
     second_order: bool = False
     # Past a GPU grid's 65,535 blocks, or past one chunk of a kernel's workspace.
     huge_examples: list = field(default_factory=list)
