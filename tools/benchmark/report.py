@@ -156,6 +156,6 @@ def draw_ratios(rows: list[Row], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.01)
-    axes.set_xlabel("times as fast as the fastest of MXNet, PyTorch and JAX (forward + backward)")
+    axes.set_xlabel("times as fast as the fastest of MXNet, PyTorch and JAX, for one step")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
