@@ -73,7 +73,7 @@ struct UntypedCall {
   std::vector<Array> in, out;
   std::vector<Array> in_grad, out_grad;
   bool training;
-  bool recording;  // Whether a backward pass is known to follow. It may follow even if not.
+  bool may_be_recorded;  // If not, a backward pass is unlikely. It must still work.
   Device device;
   void* untyped_state = nullptr;
   Mirroring mirroring = Mirroring::kNone;

@@ -141,13 +141,6 @@ class Operator {
     return *this;
   }
 
-  // After Backward. MXNet runs the users of one workspace in the order of their calls, so a pass
-  // without one need not wait for an earlier one that is stuck.
-  Operator& BackwardWithoutWorkspace() {
-    spec_.backward->uses_workspace = false;
-    return *this;
-  }
-
   using GradientRule = std::vector<Value> (*)(Graph&, const Options&);
 
   // Instead of Backward: a gradient made of other operators.

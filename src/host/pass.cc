@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "host/abi.h"
+#include "host/scratch.h"
 #include "host/services.h"
 
 namespace mxop {
@@ -208,7 +209,10 @@ bool Pass::InferTypes(const nnvm::NodeAttrs& attrs, std::vector<int>* in,
 void Pass::Compute(const nnvm::NodeAttrs& attrs, const mxnet::OpContext& context,
                    const std::vector<mxnet::TBlob>& in, const std::vector<mxnet::OpReqType>& req,
                    const std::vector<mxnet::TBlob>& out) const {
-  Run(*ParsedOf(attrs), nullptr, context, in, req, out);
+  // Only a call on arrays has no name. A graph under static_shape leaves need_grad uninitialised,
+  // but every graph skips the outputs that no backward pass reads.
+  const bool is_in_graph = !abi::View(attrs).name.empty();
+  Run(*ParsedOf(attrs), nullptr, is_in_graph || context.need_grad, context, in, req, out);
 }
 
 mxnet::OpStatePtr Pass::CreateState(const nnvm::NodeAttrs& attrs, mxnet::Context device,
@@ -233,7 +237,7 @@ void Pass::ComputeWithState(const mxnet::OpStatePtr& state, const mxnet::OpConte
                             const std::vector<mxnet::OpReqType>& req,
                             const std::vector<mxnet::TBlob>& out) const {
   const State& own = state.get_state<State>();
-  Run(WithRoles(own.options, {}), &own, context, in, req, out);
+  Run(WithRoles(own.options, {}), &own, true, context, in, req, out);
 }
 
 void Pass::RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& in) const {
@@ -251,7 +255,8 @@ void Pass::RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& 
   op_->infer_shapes(shapes, parsed.options);
 }
 
-void Pass::Run(const Parsed& parsed, const State* state, const mxnet::OpContext& context,
+void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
+ const mxnet::OpContext& context,
                const std::vector<mxnet::TBlob>& in, const std::vector<mxnet::OpReqType>& req,
                const std::vector<mxnet::TBlob>& out) const {
   const bool on_gpu = context.run_ctx.ctx.dev_mask() == gpu::kDevMask;
@@ -262,14 +267,14 @@ void Pass::Run(const Parsed& parsed, const State* state, const mxnet::OpContext&
           "). To rebuild, run `pip install --no-deps "
           "--force-reinstall -Ccmake.define.MXOP_CUDA=ON .` in the mxop_ext sources");
   RecheckShapes(parsed, in);
-  HostWorkspace workspace(pass_.uses_workspace ? &context.requested.at(0) : nullptr, on_gpu);
+  HostScratch workspace(context.run_ctx.ctx);
   const std::vector<Array> inputs(op_->inputs.size()), outputs(op_->outputs.size());
   UntypedCall call{inputs,
                    outputs,
                    inputs,
                    outputs,
                    context.is_train,
-                   context.need_grad,
+                   may_be_recorded,
                    {ChosenIsa(), HostThreadCount(), std::ref(workspace), context.run_ctx.ctx.dev_id,
                     on_gpu ? CudaStreamOf(context.run_ctx) : nullptr}};
   if (state != nullptr) {

@@ -73,7 +73,8 @@ class Pass {
   // Outside NumPy mode MXNet takes a scalar's shape, or a size of 0, for unknown. Inference then
   // fills it in, although the array stays as it is.
   void RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& in) const;
-  void Run(const Parsed& parsed, const State* state, const mxnet::OpContext& context,
+  void Run(const Parsed& parsed, const State* state, bool may_be_recorded,
+ const mxnet::OpContext& context,
            const std::vector<mxnet::TBlob>& in, const std::vector<mxnet::OpReqType>& req,
            const std::vector<mxnet::TBlob>& out) const;
   std::shared_ptr<const Parsed> ParsedOf(const nnvm::NodeAttrs& attrs) const;

@@ -75,11 +75,6 @@ void RegisterPass(const std::shared_ptr<const OperatorSpec>& spec, const PassSpe
     abi::SetCallback<std::function<bool(const nnvm::NodeAttrs&, const bool)>>(
         op, "FIsCUDAGraphsCompatible", [](const nnvm::NodeAttrs&, bool) { return false; });
   }
-  if (pass_spec.uses_workspace) {
-    abi::SetCallback<mxnet::FResourceRequest>(op, "FResourceRequest", [](const nnvm::NodeAttrs&) {
-      return std::vector<mxnet::ResourceRequest>{mxnet::ResourceRequest::kTempSpace};
-    });
-  }
   if (pass_spec.gradient || (is_forward && spec->backward)) {
     abi::SetCallback(op, "FGradient", bind(&Pass::Gradient));
   }

@@ -9,10 +9,6 @@
 #include <cstring>
 #include <memory>
 
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/asan_interface.h>
-#endif
-
 #include "host/call.h"
 
 // libmxnet exports this class but ships no header for it. Unlike omp_get_max_threads, it knows
@@ -26,32 +22,6 @@ class __attribute__((visibility("default"))) OpenMP {
 }  // namespace mxnet::engine
 
 namespace mxop {
-namespace {
-
-void* GetSpace(const mxnet::Resource& resource, std::size_t bytes) {
-#if MXNET_MAJOR >= 2
-  return resource.get_space_internal(bytes, "mxop_ext");
-#else
-  return resource.get_space_internal(bytes);
-#endif
-}
-
-// To grow its temporary space, MXNet frees the old block and then allocates. If that fails it keeps
-// the freed pointer, which a later operator would write to or free again.
-void ForgetFreedSpace(const mxnet::Resource& resource) {
-  struct SpaceAllocator {  // The first members of the one in MXNet's src/resource.cc.
-    mxnet::Context device;
-    void* block;
-    std::size_t bytes;
-  };
-  auto& allocator = *static_cast<SpaceAllocator*>(resource.ptr_);
-  // Asked for nothing, MXNet returns the pointer that it holds, which confirms the layout.
-  if (allocator.block != GetSpace(resource, 0)) return;
-  allocator.block = nullptr;
-  allocator.bytes = 0;
-}
-
-}  // namespace
 
 int HostThreadCount() {
   return std::max(1, mxnet::engine::OpenMP::Get()->GetRecommendedOMPThreadCount(true));
@@ -99,33 +69,6 @@ void AdviseHugePages(void* memory, std::size_t bytes) {
   constexpr std::size_t kHugePage = 2 << 20;
   if (std::align(kHugePage, kHugePage, memory, bytes) == nullptr) return;
   madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only advice: it may fail.
-}
-
-void* HostWorkspace::Allocate(std::size_t bytes) const {
-  try {
-    return GetSpace(*resource_, bytes);
-  } catch (const std::exception&) {
-    ForgetFreedSpace(*resource_);
-    Fail("the scratch space must fit into the device's free memory, got ", CeilDiv(bytes, 1 << 20),
-         " MiB for these shapes");
-  }
-}
-
-void* HostWorkspace::operator()(std::size_t bytes) {
-  constexpr std::size_t kAlignment = 64;  // A build of MXNet without oneDNN aligns to 16 only.
-  Release();
-  std::size_t space = bytes + kAlignment;
-  void* memory = Allocate(space);
-  if (!on_gpu_) AdviseHugePages(memory, space);
-  memory_ = std::align(kAlignment, bytes, memory, space);
-  bytes_ = bytes;
-  return memory_;
-}
-
-void HostWorkspace::Release() {
-#ifdef __SANITIZE_ADDRESS__
-  ASAN_UNPOISON_MEMORY_REGION(memory_, bytes_);  // See CarveWorkspace.
-#endif
 }
 
 }  // namespace mxop

@@ -1,7 +1,7 @@
-// What the plugin asks of MXNet and borrows from it: features, threads, streams and scratch memory.
+// What the plugin asks of MXNet and borrows from it: features, threads and streams.
 #pragma once
 
-#include <mxnet/resource.h>
+#include <mxnet/base.h>
 
 #include <cstddef>
 
@@ -24,27 +24,5 @@ int HostThreadCount();
 // MXNet's CPU allocator has no pool, so a large array often arrives as untouched pages. Faulting
 // them in 2 MiB at a time is about four times as fast as 4 KiB at a time.
 void AdviseHugePages(void* memory, std::size_t bytes);
-
-// The temporary space that MXNet reserves for one execution of an operator.
-class HostWorkspace {
- public:
-  // `resource` is null for a pass that never asks for memory.
-  HostWorkspace(const mxnet::Resource* resource, bool on_gpu)
-      : resource_(resource), on_gpu_(on_gpu) {}
-  ~HostWorkspace() { Release(); }
-  HostWorkspace(const HostWorkspace&) = delete;
-  HostWorkspace& operator=(const HostWorkspace&) = delete;
-
-  void* operator()(std::size_t bytes);
-
- private:
-  void* Allocate(std::size_t bytes) const;
-  void Release();
-
-  const mxnet::Resource* resource_;
-  const bool on_gpu_;
-  void* memory_ = nullptr;
-  std::size_t bytes_ = 0;
-};
 
 }  // namespace mxop

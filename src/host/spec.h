@@ -23,7 +23,6 @@ struct PassSpec {
   std::function<void(UntypedCall&, const std::any& options)> run_on_cpu, run_on_gpu;
   // Returns the gradient of each array in `reads`. Absent arrays appear as zeros in the Graph.
   std::function<std::vector<Value>(Graph&, const std::any& options)> gradient;
-  bool uses_workspace = true;
 };
 
 struct OperatorSpec {

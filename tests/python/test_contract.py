@@ -203,6 +203,23 @@ def test_bad_call_is_named_and_survived(record, case, hybridize):
     checks.check(record, *first_example(record))
 
 
+@each("bad_calls")
+def test_an_error_reaches_only_what_depends_on_it(record, case):
+    arrays, twice = list(map(modes.to_nd, case.inputs)), 2 * mx.nd.eye(3)
+    try:
+        with mx.autograd.train_mode():
+            failed = modes.as_list(record.function(*arrays, **case.options))
+    except mx.MXNetError:
+        return  # Refused at the call, so nothing was queued.
+    # Enough to come round to each of MXNet's temporary spaces.
+    others = [(mxop_ext.inv(twice), mx.nd.sum(twice)) for _ in range(8)]
+    for inverse, total in others:
+        np.testing.assert_array_equal(inverse.asnumpy(), np.eye(3) / 2)
+        assert total.asscalar() == 6
+    with pytest.raises(mx.MXNetError, match=record.operator):
+        failed[0].wait_to_read()
+
+
 @pytest.mark.parametrize("shape", [(), (0,)])
 @each("examples", lambda r, example: example is r.examples[0] and "softmax" in r.function_name)
 def test_label_that_mxnet_takes_for_unknown_is_refused(record, case, shape):

@@ -55,7 +55,7 @@ class Worker:
         )
         samples = [_sample(self._library.to_numpy(array)) for array in step()]
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-        # MXNet has four workspaces, and uses them in turn.
+        # The allocator keeps some freed outputs, which shows only after a few steps.
         for _ in range(3 if self._contender.startswith("mxop_ext") else 1):
             start = time.perf_counter()
             step()

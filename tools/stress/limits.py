@@ -60,7 +60,7 @@ def under_memory_cap() -> str:
     jobs: list[tuple[Any, Callable[..., Any], list[mx.nd.NDArray]]] = []
     for record in RECORDS:
         for example in record.examples:
-            verify(record, example)  # Starts the threads, and gives MXNet scratch space to lose.
+            verify(record, example)  # Starts the threads, and gives them scratch space to lose.
         example = record.examples[0]
         inputs = record.inputs(example, "float32")
         arrays = with_rows(inputs, 16 * MIB // inputs[0][0].nbytes)
@@ -78,8 +78,7 @@ def under_memory_cap() -> str:
             mx.nd.waitall()
             with memory_cap(spare), outcome() as errors:
                 forward_and_backward(function, arrays)
-            for _ in range(4):  # MXNet hands out four scratch spaces in turn.
-                verify(record)
+            verify(record)
             if not errors:
                 break
             refusals[_kind_of_refusal(errors[0])] += 1

@@ -55,7 +55,7 @@ const auto kForward = [](const auto& call, const Options& options) {
     FillMatrices(job, call, options);
     job.label = call.in[kLabel];
     RequireLabelTypeFits(job.label.type, job.classes());
-    job.expects_backward = call.training || call.recording;
+    job.expects_backward = call.training || call.may_be_recorded;
     job.margins.m2 = call.in[kSampleM2];
     job.margins.m3 = call.in[kSampleM3];
     job.hard_above = call.in[kHardAbove];

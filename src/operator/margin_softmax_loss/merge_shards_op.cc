@@ -58,8 +58,7 @@ OperatorSpec Merge() {
       .Infer(InferShapes, InferTypes)
       .Forward(kPass<false>)
       .Backward({OutGrad(0), In(kSums), In(kLabel), In(kSampleM2), In(kSampleM3)},
-                {InGrad(kSums), InGrad(kSampleM2), InGrad(kSampleM3)}, kPass<true>)
-      .BackwardWithoutWorkspace();  // Other ranks wait for this pass, in an order of their own.
+                {InGrad(kSums), InGrad(kSampleM2), InGrad(kSampleM3)}, kPass<true>);
 }
 MXOP_REGISTER(Merge);
 
