@@ -12,10 +12,15 @@ if(NOT MXNET_DIR)
     OUTPUT_VARIABLE MXNET_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 endif()
 set(MXNET_LIBRARY "${MXNET_DIR}/libmxnet.so")
-if(NOT EXISTS "${MXNET_LIBRARY}" OR NOT EXISTS "${MXNET_DIR}/src/lib_api.cc")
+if(NOT MXNET_DIR)
   message(FATAL_ERROR
-    "MXNet was not found in ${Python_EXECUTABLE}. Run `pip install mxnet==1.9.1 \"numpy<1.24\"`, "
-    "or pass -DPython_EXECUTABLE=<a Python that has it> or -DMXNET_DIR=<the mxnet package>.")
+    "MXNet was not found in ${Python_EXECUTABLE}. Pass -DPython_EXECUTABLE=<a Python that has it> "
+    "or -DMXNET_DIR=<the mxnet package>. If `pip list` shows no MXNet, run "
+    "`pip install mxnet==1.9.1 \"numpy<1.24\"`, or the same with a CUDA build such as mxnet-cu117.")
+elseif(NOT EXISTS "${MXNET_LIBRARY}" OR NOT EXISTS "${MXNET_DIR}/src/lib_api.cc")
+  message(FATAL_ERROR
+    "${MXNET_DIR} lacks libmxnet.so or src/lib_api.cc. Reinstall the MXNet that `pip list` shows, "
+    "in version 1.9.1, or pass -DMXNET_DIR=<a complete mxnet package>.")
 endif()
 
 function(mxop_inspect_host output)

@@ -247,7 +247,7 @@ class Trials:
         self._pip(python, "install", "numpy>=2")
         self._run(*load, fails=True, says=("MXNet needs NumPy 1", 'pip install "numpy<'))
         self._pip(python, "uninstall", "--yes", "mxnet")
-        self._run(*load, fails=True, says=("MXNet is not installed", "--force-reinstall"))
+        self._run(*load, fails=True, says=("is not installed", "--force-reinstall mxnet-native"))
 
     def mxnet2(self) -> None:
         """The contract suite passes on MXNet 2.0.0b1, and each host refuses the other's library."""

@@ -21,15 +21,26 @@ def _distributions(site: Path) -> dict[str, str]:
     }
 
 
+def _cure() -> str:
+    """Says how to get MXNet, without putting the CPU wheel over what is left of a CUDA build."""
+    left = sorted(item for folder in sys.path for item in _distributions(Path(folder)).items())
+    if not left:
+        return (
+            f"As pip lists no MXNet, run `pip install mxnet==1.9.1 {_NUMPY}`, or the same with a "
+            "CUDA build such as mxnet-cu117."
+        )
+    name, version = left[-1]  # The plain name sorts first.
+    return (
+        f"{name} has lost its files. Run `pip install --force-reinstall {name}=={version} "
+        f"{_NUMPY}`."
+    )
+
+
 def _check_mxnet() -> None:
     spec = importlib.util.find_spec("mxnet")
     # Uninstalling one of two distributions leaves a folder without __init__.py, and so no origin.
     if spec is None or spec.origin is None:
-        raise ImportError(
-            f"mxop_ext: MXNet is not installed for {sys.executable}. Run `pip install "
-            f"--force-reinstall mxnet==1.9.1 {_NUMPY}`, or the same with a CUDA build such as "
-            "mxnet-cu117."
-        )
+        raise ImportError(f"mxop_ext: MXNet is not installed for {sys.executable}. {_cure()}")
     distributions = _distributions(Path(spec.origin).parents[1])
     # Not an error: the last one installed often works, and the library checks its host itself.
     if len(distributions) > 1:

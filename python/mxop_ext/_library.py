@@ -42,8 +42,8 @@ def load() -> None:
     path = library_path()
     if not os.path.isfile(path):
         raise ImportError(
-            f"mxop_ext: {path} does not exist. Run `pip install .` in the sources, or set "
-            "MXOP_LIBRARY to a libmxop_ext.so that CMake built."
+            f"mxop_ext: {path} does not exist. Run `pip install --no-deps .` in the sources, or "
+            "set MXOP_LIBRARY to a libmxop_ext.so that CMake built."
         )
     # mx.library.load copies all of mx.nd.op over mx.nd, down to __name__ and __spec__, and likewise
     # for mx.sym. Importing a plugin should only add to them.

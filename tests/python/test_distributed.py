@@ -84,5 +84,5 @@ distributed.ShardedMarginSoftmax(4, in_units=2)
 def test_without_mpi_or_its_threads(tmp_path):
     _, output = run([sys.executable, "-c", WITHOUT_MPI, tmp_path])
     assert "step 3" in output
-    assert "pip install 'mxop_ext[distributed]'" in output
+    assert "`pip install mpi4py`" in output
     assert "ShardedMarginSoftmax: MPI must have the thread level 'multiple'" in output

@@ -84,7 +84,10 @@ def test_mxnet_from_another_compiler_is_refused(tmp_path):
     ("environment", "message"),
     [
         ({"MXOP_MAX_ISA": "sse9"}, "MXOP_MAX_ISA must be baseline, avx2, avx512 or avx512bf16"),
-        ({"MXOP_LIBRARY": "missing.so"}, "missing.so does not exist. Run `pip install .`"),
+        (
+            {"MXOP_LIBRARY": "missing.so"},
+            "missing.so does not exist. Run `pip install --no-deps .`",
+        ),
     ],
 )
 def test_bad_environment_is_named(environment, message):
@@ -104,9 +107,20 @@ def _fake_mxnet(folder, *distributions):
         (info / "RECORD").write_text(f"{file},,\n")
 
 
-def test_missing_mxnet_is_named(monkeypatch):
+@pytest.mark.parametrize(
+    ("names", "command"),
+    [
+        ([], "mxnet==1.9.1"),
+        (["mxnet-cu117"], "--force-reinstall mxnet-cu117==1.9.1"),
+        (["mxnet", "mxnet-cu117"], "--force-reinstall mxnet-cu117==1.9.1"),
+    ],
+)
+def test_missing_mxnet_is_named(names, command, tmp_path, monkeypatch):
+    _fake_mxnet(tmp_path, *((name, "mxnet/libmxnet.so") for name in names))
     monkeypatch.setitem(sys.modules, "mxnet", None)
-    with pytest.raises(ImportError, match=r"MXNet is not installed .* mxnet==1\.9\.1"):
+    others = [folder for folder in sys.path if Path(folder) != Path(mx.__file__).parents[1]]
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *others])
+    with pytest.raises(ImportError, match=f"MXNet is not installed .*`pip install {command} "):
         _host._check_mxnet()
 
 

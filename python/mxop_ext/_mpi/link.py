@@ -31,8 +31,8 @@ def load_mpi(caller: str) -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # The latter if mpi4py finds no MPI library.
         raise ImportError(
-            f"{caller}: needs mpi4py and an MPI library, such as PyPI's mpich: "
-            f"pip install 'mxop_ext[distributed]' ({error})"
+            f"{caller}: needs mpi4py and an MPI library. Run `pip install mpi4py`, and "
+            f"`pip install mpich` if the machine has no MPI ({error})"
         ) from error
     return MPI
 
