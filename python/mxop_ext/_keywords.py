@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import mxnet as mx
 
-_OPERATOR = "mxop_margin_softmax_loss"
+CHECKED_OPERATOR = "mxop_margin_softmax_loss"
 _FLAGS = {
     "sample_m2": "use_sample_m2",
     "sample_m3": "use_sample_m3",
@@ -26,7 +26,9 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
         for name, flag in _FLAGS.items():
             value = keywords.get(flag, False)
             if keywords.get(name) is not None and str(value) not in ("True", "true", "1"):
-                raise mx.MXNetError(f"{_OPERATOR}: {flag} must be True with {name}, got {value}")
+                raise mx.MXNetError(
+                    f"{CHECKED_OPERATOR}: {flag} must be True with {name}, got {value}"
+                )
         return function(*inputs, **keywords)
 
     return checked
@@ -39,6 +41,6 @@ def check_keywords_from_now_on() -> None:
 
     def generate_checked(handle: Any, name: str, function_name: str) -> Any:
         function = generate(handle, name, function_name)
-        return _checked(function) if name == _OPERATOR else function
+        return _checked(function) if name == CHECKED_OPERATOR else function
 
     mx.library._make_ndarray_function = generate_checked

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib.metadata
 import json
 import os
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from . import _host  # noqa: F401  It must run before MXNet is imported.
 import mxnet as mx
 
 from ._invoke import operator_function
-from ._keywords import check_keywords_from_now_on
+from ._keywords import CHECKED_OPERATOR, check_keywords_from_now_on
 
 try:
     VERSION = importlib.metadata.version("mxop_ext")
@@ -37,6 +40,28 @@ def library_path() -> str:
     return str(Path(os.environ.get("MXOP_LIBRARY") or installed).absolute())
 
 
+@contextlib.contextmanager
+def _only_adding() -> Iterator[None]:
+    """Afterwards puts back every attribute that MXNet's modules had, and keeps the new ones.
+
+    ``mx.library.load`` makes the functions of all operators anew, in some twenty modules. That
+    drops whatever wrapped them, such as the casts of ``amp.init``. It also copies all of
+    ``mx.nd.op`` over ``mx.nd``, down to ``__name__``, and likewise for ``mx.sym``.
+    """
+    modules = [m for name, m in sys.modules.copy().items() if m and name.startswith("mxnet.")]
+    before = [(vars(m), dict(vars(m)), list(vars(m).get("__all__", ()))) for m in modules]
+    try:
+        yield
+    finally:
+        for attributes, old, listed in before:
+            old.pop(CHECKED_OPERATOR, None)  # A load of the bare library left it unchecked.
+            attributes.update(old)
+            # Each load appends all names again.
+            if names := list(old.get("__all__", ()))[len(listed) :]:
+                known = set(listed)
+                old["__all__"][len(listed) :] = [name for name in names if name not in known]
+
+
 def load() -> None:
     """Registers the operators with MXNet, and adds them to ``mx.nd`` and ``mx.sym``."""
     path = library_path()
@@ -45,16 +70,12 @@ def load() -> None:
             f"mxop_ext: {path} does not exist. Run `pip install --no-deps .` in the sources, or "
             "set MXOP_LIBRARY to a libmxop_ext.so that CMake built."
         )
-    # mx.library.load copies all of mx.nd.op over mx.nd, down to __name__ and __spec__, and likewise
-    # for mx.sym. Importing a plugin should only add to them.
-    before = [(module, dict(vars(module))) for module in (mx.nd, mx.sym)]
     check_keywords_from_now_on()
     try:
-        mx.library.load(path, verbose=False)
+        with _only_adding():
+            mx.library.load(path, verbose=False)
     except mx.MXNetError as error:
         raise ImportError(f"MXNet could not load {path}: {error}") from None
-    for module, attributes in before:
-        vars(module).update(attributes)
     # MXNet 2.0 closes a library at exit through libdl.so, and prints a traceback where glibc no
     # longer has that file. The plugin stays loaded anyway, so its handle is never let go.
     for handle in getattr(mx.library, "loaded_libs", [])[-1:]:

@@ -5,12 +5,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import mxnet as mx
 import numpy as np
 
-from .._invoke import Array, is_numpy
+from .._invoke import Array, is_numpy, operator_function
 
 # As in the loss, a shorter row has no direction.
 _SHORTEST = {"float32": 1e-30, "float64": 1e-290}
@@ -26,6 +26,14 @@ def without_bfloat16(array: mx.nd.NDArray) -> mx.nd.NDArray:
     if np.dtype(array.dtype).names != ("bfloat16",):
         return array
     return mx.nd.amp_cast(array.as_nd_ndarray(), dtype="float32")
+
+
+def without_amp(F: Any, operator: str) -> Callable[..., Any]:
+    """Returns one of MXNet's operators as it is before ``amp.init``, for use on labels.
+
+    In a graph AMP would put ``amp_cast`` before it, which fails on a CPU for int64 and float64.
+    """
+    return operator_function(operator, mx.sym.Symbol if F is mx.sym else mx.nd.NDArray)
 
 
 def of_kind(array: Array, like: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._invoke import Array
+from ._arrays import without_amp
 from ._checks import require_number
 from .head import MarginSoftmaxLoss
 from .margins import Batch, Form, Margin, Terms, frozen, option_of
@@ -67,7 +68,7 @@ class _ByClass(Margin):
 
     def terms(self, batch: Batch[Array]) -> Terms:
         # Clipping is for ignored rows. The loss reports any other label that is out of range.
-        taken = batch.F.take(batch.read("margins"), batch.label, mode="clip")
+        taken = without_amp(batch.F, "take")(batch.read("margins"), batch.label, mode="clip")
         return Terms.of(self.form, batch.F.BlockGrad(taken))
 
 

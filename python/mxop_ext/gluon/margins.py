@@ -17,6 +17,7 @@ import numpy as np
 from .._invoke import Array, invoke
 from ..linalg import batch_l2_norm_squared
 from ..margin import margin_softmax_loss
+from ._arrays import without_amp
 
 #: Whether a margin is added to the angle or subtracted from the cosine.
 Form = Literal["arc", "cos"]
@@ -91,9 +92,9 @@ class Batch(Generic[Array]):
     @functools.cached_property
     def counted(self) -> Array:
         """0 for an ignored row and 1 for any other."""
-        F = self.F
-        counted = F.cast(self.label, dtype="float64") != self._ignore_label
-        return F.BlockGrad(F.cast(counted, dtype=self.dtype))
+        cast, differs = (without_amp(self.F, name) for name in ("Cast", "_not_equal_scalar"))
+        counted = differs(cast(self.label, dtype="float64"), scalar=float(self._ignore_label))
+        return self.F.BlockGrad(cast(counted, dtype=self.dtype))
 
     def only_counted(self, values: Array) -> Array:
         """Returns the values, with zeros in the ignored rows whatever those hold."""
