@@ -17,6 +17,7 @@ from . import _host  # noqa: F401  It must run before MXNet is imported.
 # isort: split
 import mxnet as mx
 
+from ._amp import convert_in_float32
 from ._invoke import operator_function
 from ._keywords import CHECKED_OPERATOR, check_keywords_from_now_on
 
@@ -76,6 +77,8 @@ def load() -> None:
             mx.library.load(path, verbose=False)
     except mx.MXNetError as error:
         raise ImportError(f"MXNet could not load {path}: {error}") from None
+    internal = (name for name in dir(mx.nd._internal) if name.startswith("_mxop_"))
+    convert_in_float32(*registered_operators(), *internal)
     # MXNet 2.0 closes a library at exit through libdl.so, and prints a traceback where glibc no
     # longer has that file. The plugin stays loaded anyway, so its handle is never let go.
     for handle in getattr(mx.library, "loaded_libs", [])[-1:]:
