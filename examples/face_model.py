@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import mxnet as mx
@@ -54,7 +54,7 @@ class Settings:
 
 
 class Model:
-    """The backbone and the head, each with its trainer. The head is needed only while training.
+    """The backbone, the head and their trainer. The head is needed only while training.
 
     Each rank has a copy of the backbone, and a shard of the head.
     """
@@ -69,10 +69,17 @@ class Model:
         self.head.initialize(mx.init.Xavier())
         for block in (self.backbone, self.head):
             block.hybridize(static_alloc=True, static_shape=True)
-        self.backbone_trainer, self.head_trainer = (
-            mx.gluon.Trainer(block.collect_params(), "sgd", {"momentum": 0.9, "wd": 5e-4})
-            for block in (self.backbone, self.head)
-        )
+        parameters = {**self.backbone.collect_params(), **self.head.collect_params()}
+        self.trainer = mx.gluon.Trainer(parameters, "sgd", {"momentum": 0.9, "wd": 5e-4})
+
+    def identity(self) -> dict[str, object]:
+        """Returns what a resumed run must share with the saved one, each under its wording."""
+        settings = asdict(self.settings)
+        return {
+            **{f"--{key.replace('_', '-')} {{}}": value for key, value in settings.items()},
+            "{} people to train on": self.faces.people,
+            "{} images to train on": len(self.faces),
+        }
 
     def train_step(self, step: int, steps: int) -> tuple[float, float]:
         """Learns from a batch on each rank. Returns the mean loss and accuracy of this rank's."""
@@ -86,9 +93,8 @@ class Model:
         loss.backward()
         if self.ranks.count > 1:
             distributed.sum_gradients(self.backbone.collect_params())
-        for trainer in (self.backbone_trainer, self.head_trainer):
-            trainer.set_learning_rate(0.01 * (1 + math.cos(math.pi * step / steps)) / 2)
-            trainer.step(BATCH_SIZE * self.ranks.count)
+        self.trainer.set_learning_rate(0.01 * (1 + math.cos(math.pi * step / steps)) / 2)
+        self.trainer.step(BATCH_SIZE * self.ranks.count)
         return loss.asnumpy().mean(), np.mean(pred.asnumpy() == batch.labels)
 
     def embed(self, images: NDArray[np.uint8]) -> NDArray[Any]:

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import os
 import sys
 from pathlib import Path
 
 from tqdm import tqdm
 
-import face_checkpoint
 import face_heads
+import mxop_ext
 from face_data import DataError, Faces, TrainingSet, read_faces, read_orl
 from face_model import BATCH_SIZE, Model, Settings
 from face_records import holds_records, read_records
 from mxop_ext.distributed import CheckpointError, RankError, broadcast_parameters
+from old_checkpoint import is_old, restore_old
 from ranks import LaunchError, Ranks
 from verification import MOST_IMAGES, PairAngles, draw
 
@@ -61,11 +63,30 @@ def load(folder: Path | None) -> tuple[TrainingSet, Faces]:
     return training, test
 
 
+def resume(folder: Path, model: Model) -> int:
+    """Loads the checkpoint of this same run, and returns how many steps it has done."""
+    if is_old(folder):
+        step, saved = restore_old(folder, model)
+    else:
+        found = mxop_ext.load_checkpoint(folder, model.head, model.trainer, backbone=model.backbone)
+        try:
+            step, saved = found.step, dict(json.loads(found.extra))
+        except (TypeError, ValueError):
+            raise CheckpointError(f"{folder} was not saved by this example") from None
+    for text, value in model.identity().items():
+        if saved.get(text) != value:
+            raise CheckpointError(
+                f"{folder} is of a run with {text.format(saved.get(text))}, "
+                f"but this one has {text.format(value)}"
+            )
+    return step
+
+
 def train(model: Model, args: argparse.Namespace) -> None:
     """Trains from the start or from the checkpoint, and saves one now and then and at the end."""
     folder, done = args.output / "checkpoint", 0
     if args.resume:
-        done = face_checkpoint.restore(folder, model)
+        done = resume(folder, model)
         if done > args.steps:
             raise CheckpointError(f"{folder} has done {done} steps, more than --steps {args.steps}")
         print(f"Resuming after step {done}.")
@@ -75,7 +96,14 @@ def train(model: Model, args: argparse.Namespace) -> None:
             loss, accuracy = model.train_step(step, args.steps)
             bar.set_postfix_str(f"loss {loss:.3f}, accuracy {accuracy:.0%}", False)
             if (step + 1) % args.checkpoint_every == 0 or step + 1 == args.steps:
-                face_checkpoint.save(folder, model, step + 1)
+                mxop_ext.save_checkpoint(
+                    folder,
+                    model.head,
+                    model.trainer,
+                    backbone=model.backbone,
+                    step=step + 1,
+                    extra=json.dumps(model.identity()).encode(),
+                )
 
 
 def verify_and_export(model: Model, test: Faces, output: Path) -> None:

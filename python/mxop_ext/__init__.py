@@ -12,7 +12,11 @@ Example:
 """
 
 from . import _library, distributed, gluon
+from ._checkpoint.load import Checkpoint, load_checkpoint
+from ._checkpoint.save import save_checkpoint
 from ._library import RuntimeInfo, library_path, runtime_info
+from ._mpi.errors import CheckpointError
+from .clipping import clip_global_norm
 from .linalg import batch_l2_norm_squared, inv, matmul, patch_np_linalg, qr
 from .margin import am_softmax, l_softmax, margin_softmax_loss
 
@@ -20,17 +24,22 @@ _library.load()
 __version__ = _library.VERSION
 
 __all__ = [
+    "Checkpoint",
+    "CheckpointError",
     "RuntimeInfo",
     "am_softmax",
     "batch_l2_norm_squared",
+    "clip_global_norm",
     "distributed",
     "gluon",
     "inv",
     "l_softmax",
     "library_path",
+    "load_checkpoint",
     "margin_softmax_loss",
     "matmul",
     "patch_np_linalg",
     "qr",
     "runtime_info",
+    "save_checkpoint",
 ]

@@ -256,8 +256,8 @@ void Pass::RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& 
 }
 
 void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
- const mxnet::OpContext& context,
-               const std::vector<mxnet::TBlob>& in, const std::vector<mxnet::OpReqType>& req,
+               const mxnet::OpContext& context, const std::vector<mxnet::TBlob>& in,
+               const std::vector<mxnet::OpReqType>& req,
                const std::vector<mxnet::TBlob>& out) const {
   const bool on_gpu = context.run_ctx.ctx.dev_mask() == gpu::kDevMask;
   Require(!on_gpu || pass_.run_on_gpu,

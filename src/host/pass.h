@@ -74,9 +74,8 @@ class Pass {
   // fills it in, although the array stays as it is.
   void RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& in) const;
   void Run(const Parsed& parsed, const State* state, bool may_be_recorded,
- const mxnet::OpContext& context,
-           const std::vector<mxnet::TBlob>& in, const std::vector<mxnet::OpReqType>& req,
-           const std::vector<mxnet::TBlob>& out) const;
+           const mxnet::OpContext& context, const std::vector<mxnet::TBlob>& in,
+           const std::vector<mxnet::OpReqType>& req, const std::vector<mxnet::TBlob>& out) const;
   std::shared_ptr<const Parsed> ParsedOf(const nnvm::NodeAttrs& attrs) const;
   std::vector<std::string> Names(const std::vector<Role>& roles) const;
   std::vector<Value> ApplyBackwardPass(Graph& graph, const std::any& options) const;

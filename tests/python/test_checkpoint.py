@@ -1,18 +1,17 @@
-"""Checkpoints in one process. mpi/checkpoints.py has those of several."""
+"""Checkpoints of the centres in one process. mpi/checkpoints.py has those of several."""
 
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 import pytest
 
-from mpi.launch import HERE, run
-from mxop_ext import gluon
-from mxop_ext.distributed import CheckpointError, _format, load_checkpoint, save_checkpoint
+import mxop_ext
+from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
+from mxop_ext._checkpoint import files
 
 CLASSES, DIM = 7, 3
 # Written by two ranks, and never to be written again: later releases must go on opening it.
@@ -92,6 +91,7 @@ RUNS = {
     "partial-adam": lambda: Run(head=partial()),
     "one-number-a-row": lambda: Run("groupadagrad", head=partial()),
     "row-sparse-state": lambda: Run(SparseHistory()),
+    "two-contexts-deferred-width": lambda: Run(head=gluon.ArcFace(CLASSES), contexts=TWO),
     "two-contexts": lambda: Run(contexts=TWO, update_on_kvstore=False),
     "two-contexts-on-kvstore": lambda: Run(contexts=TWO, update_on_kvstore=True),
 }
@@ -99,7 +99,7 @@ RUNS = {
 
 @pytest.fixture(autouse=True)
 def _blocks_of_a_few_rows(monkeypatch):
-    monkeypatch.setattr(_format, "BLOCK_BYTES", 24)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 24)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -173,21 +173,9 @@ def test_only_the_needed_rows_are_read(tmp_path):
     content[0] ^= 1
     content[CLASSES * DIM * 4 - 1] ^= 1
     path.write_bytes(content)
-    pieces = _format.read_rows(tmp_path, _format.read_manifest(tmp_path), 0, range(3, 6))
+    with files.Reader(tmp_path, range(3, 6)) as reader:
+        pieces = list(reader.rows(0, range(3, 6)))
     np.testing.assert_array_equal(np.concatenate([rows for _, rows in pieces]), expected[3:6])
-
-
-def test_a_kill_at_any_point_leaves_a_whole_save(tmp_path):
-    status, output = run([sys.executable, HERE / "kill_saves.py", tmp_path])
-    assert status == 0, output
-    assert re.fullmatch("1{10,}2{3,}", output)
-
-
-def test_a_save_removes_only_older_saves(tmp_path):
-    (tmp_path / "save-notes").mkdir()
-    Run().save(tmp_path).save(tmp_path)
-    names = sorted(path.name for path in tmp_path.iterdir())
-    assert names == ["checkpoint.json", "save-000002", "save-notes"]
 
 
 def flip(position):
@@ -222,7 +210,7 @@ SHARD, EXTRA = "save-000001/shard-00000.bin", "save-000001/extra.bin"
         ("checkpoint.json", lambda content: content[:50], "is cut off or not a manifest"),
         ("checkpoint.json", lambda content: b"[]", "is cut off or not a manifest"),
         ("checkpoint.json", edit(step=1), "is corrupted"),
-        ("checkpoint.json", edit(format=2), "has format 2, and this release reads format 1"),
+        ("checkpoint.json", edit(format=3), "has format 3, and this release reads 1 and 2"),
     ],
 )
 def test_damage_is_named_and_changes_nothing(name, change, fault, tmp_path):
@@ -270,7 +258,9 @@ def test_bad_arguments(tmp_path):
         ({"folder": None}, TypeError, "folder must be a path, got None"),
         ({"folder": tmp_path / "file"}, CheckpointError, ".*File exists"),
         ({"head": mx.gluon.Block()}, TypeError, "head must have a matrix Parameter named weight"),
-        ({"trainer": "sgd"}, TypeError, "trainer must be a gluon.Trainer or None, got str"),
+        ({"trainer": "sgd"}, TypeError, "trainer must be a gluon.Trainer, a list of them or"),
+        ({"backbone": "net"}, TypeError, "backbone must be a gluon.Block or None, got str"),
+        ({"head": gluon.ArcFace(3), "trainer": None}, CheckpointError, ".* has no values yet"),
         ({"trainer": Run().trainer}, ValueError, "trainer must be the one that updates"),
         ({"step": -1}, ValueError, "step must be an integer >= 0, got -1"),
         ({"extra": "net"}, TypeError, "extra must be bytes, got str"),
@@ -282,3 +272,41 @@ def test_bad_arguments(tmp_path):
     save_checkpoint(tmp_path, run.head, None)
     with pytest.raises(CheckpointError, match="holds the state of no optimiser"):
         run.load(tmp_path)
+
+
+def test_sparse_gradients_in_a_store_get_advice_that_works(tmp_path):
+    run = Run("sgd", head=partial(), kvstore=mx.kv.create("local"), update_on_kvstore=True)
+    with pytest.raises(ValueError, match="sparse gradients: pass trainer=None") as refusal:
+        run.save(tmp_path)
+    assert "update_on_kvstore=False" not in str(refusal.value)
+    save_checkpoint(tmp_path, run.head, None)
+    load_checkpoint(tmp_path, run.head)
+    with pytest.raises(ValueError, match="must be loaded before the trainer's first step"):
+        load_checkpoint(tmp_path, run.train(0).head)
+
+
+@pytest.mark.parametrize("options", [{}, {"contexts": TWO}], ids=["one", "in-a-store"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_centres_alone_under_a_live_multi_precision_trainer(optimizer, options, tmp_path):
+    expected = Run(head=half()).save(tmp_path).weights()[0]
+    live = Run(optimizer, {"multi_precision": True}, half(), **options).train(0)
+    load_checkpoint(tmp_path, live.head)
+    live.trainer.set_learning_rate(0)
+    np.testing.assert_array_equal(live.train(1).weights()[-1], expected)
+
+
+def test_a_head_in_bfloat16(tmp_path):
+    saved, loaded = gluon.AdaFace(CLASSES, in_units=DIM), gluon.AdaFace(CLASSES)
+    for head in (saved, loaded):
+        head.initialize()
+        head.cast(files.BFLOAT16)
+    save_checkpoint(tmp_path, saved, None)
+    load_checkpoint(tmp_path, loaded)
+    assert loaded.weight.data().asnumpy().tobytes() == saved.weight.data().asnumpy().tobytes()
+    with pytest.raises(CheckpointError, match="dtype=bfloat16, but .* dtype=float32"):
+        load_checkpoint(tmp_path, gluon.AdaFace(CLASSES))
+
+
+def test_the_old_names_are_the_same_objects():
+    for name in ("save_checkpoint", "load_checkpoint", "Checkpoint", "CheckpointError"):
+        assert getattr(mxop_ext.distributed, name) is getattr(mxop_ext, name)

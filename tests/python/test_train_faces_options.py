@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import compare_heads
-import face_checkpoint
 import face_heads
 import head_references as ref
+import mxop_ext
 import train_faces
 from face_data import Faces
 from face_model import Model, Settings
 from mpi.launch import launch
-from mxop_ext import distributed, gluon
+from mxop_ext import gluon
 from ranks import Ranks
 from test_face_records import pack, records_of, write_records
 
@@ -31,7 +31,7 @@ def arguments(tmp_path, monkeypatch):
 
 def saved(output, head):
     """Returns the exported backbone and the centres."""
-    distributed.load_checkpoint(output / "checkpoint", head)
+    mxop_ext.load_checkpoint(output / "checkpoint", head)
     backbone = mx.nd.load(f"{output}/backbone-0000.params")
     arrays = [array.asnumpy() for array in (*backbone.values(), head.weight.data())]
     assert all(np.isfinite(array).all() for array in arrays)
@@ -54,14 +54,14 @@ def test_each_head_takes_a_step(name):
 def test_a_resumed_run_equals_an_unbroken_one(arguments, options, tmp_path, monkeypatch, capsys):
     arguments += [*options.split(), "--steps", "4", "--checkpoint-every", "2"]
     head = gluon.ArcFace(45, sub_centers=3 if "subcenter" in options else 1)
-    folder, save = tmp_path / "output/checkpoint", face_checkpoint.save
+    folder, save = tmp_path / "output/checkpoint", mxop_ext.save_checkpoint
 
-    def save_and_keep(folder, model, step):
-        save(folder, model, step)
+    def save_and_keep(folder, *job, step, **options):
+        save(folder, *job, step=step, **options)
         shutil.copytree(folder, tmp_path / f"step {step}")
 
     with monkeypatch.context() as patch:
-        patch.setattr(face_checkpoint, "save", save_and_keep)
+        patch.setattr(mxop_ext, "save_checkpoint", save_and_keep)
         train_faces.main(arguments)
     unbroken = saved(tmp_path / "output", head)
     shutil.rmtree(tmp_path / "output")
@@ -83,6 +83,23 @@ def test_resuming_another_run_is_refused(arguments):
     }.items():
         with pytest.raises(SystemExit, match=message):
             train_faces.main([*arguments, "--resume", *options.split()])
+
+
+def test_a_checkpoint_of_the_released_example_resumes(tmp_path):
+    # Commit dc30327 wrote it, with +-(i + 1) / 64 in the backbone's i-th parameter and momentum.
+    shutil.unpack_archive(Path(__file__).with_name("example-checkpoint-format-1.tar.xz"), tmp_path)
+    faces = Faces(np.zeros((8, 1, 56, 48), np.uint8), np.arange(8) // 2)
+    model = Model(faces, Settings("adaface"), Ranks())
+    assert train_faces.resume(tmp_path / "checkpoint", model) == 1
+    assert (model.head.weight.data().asnumpy() == 2).all()
+    assert model.head.running_mean.data().asscalar() == 7
+    for i, (name, parameter) in enumerate(sorted(model.backbone.collect_params().items())):
+        assert (parameter.data().asnumpy() == (i + 1) / 64).all()
+        if parameter.grad_req != "null":
+            momentum = model.trainer._updaters[0].states[model.trainer._param2idx[name]]
+            assert (momentum.asnumpy() == -(i + 1) / 64).all()
+    with pytest.raises(mxop_ext.CheckpointError, match="of a run with --head adaface"):
+        train_faces.resume(tmp_path / "checkpoint", Model(faces, Settings("cosface"), Ranks()))
 
 
 def test_bad_rate(capsys):

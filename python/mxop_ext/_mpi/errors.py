@@ -15,8 +15,8 @@ class CheckpointError(RuntimeError):
 
     Example:
         >>> try:
-        ...     mxop_ext.distributed.load_checkpoint("nowhere", mxop_ext.gluon.ArcFace(10))
-        ... except mxop_ext.distributed.CheckpointError as error:
+        ...     mxop_ext.load_checkpoint("nowhere", mxop_ext.gluon.ArcFace(10))
+        ... except mxop_ext.CheckpointError as error:
         ...     print(error)
         load_checkpoint: nowhere/checkpoint.json is missing
     """

@@ -22,6 +22,7 @@ from .errors import CheckpointError, RankError
 from .link import MAIN_TAG, Link, link_for, name_ranks
 
 _NOTE_BYTES = 8192
+_MESSAGE_BYTES = 1 << 30  # Before MPI 4, and so in Open MPI, a count is a C int.
 _ERROR_CHARACTERS = 1000  # JSON takes up to 6 bytes for one.
 _SHARED_ERRORS = {
     kind.__name__: kind for kind in (BatchError, CheckpointError, TypeError, ValueError)
@@ -52,9 +53,15 @@ class Exchange:
     @classmethod
     def over(cls, comm: Any, caller: str, timeout: float) -> Exchange:
         """Returns the main thread's conversation on a communicator."""
+        seconds = cls.alone(caller, timeout).timeout
+        return cls(caller, link_for(comm, caller, seconds), seconds)
+
+    @classmethod
+    def alone(cls, caller: str, timeout: float) -> Exchange:
+        """Returns that of one process, for a caller that waits for other things than ranks."""
         if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
             raise ValueError(f"{caller}: timeout must be a number of seconds > 0, got {timeout!r}")
-        return cls(caller, link_for(comm, caller, timeout), float(timeout))
+        return cls(caller, None, float(timeout))
 
     @property
     def rank(self) -> int:
@@ -131,17 +138,28 @@ class Exchange:
         self._swap(values, parts)
         return result
 
+    def collect(self, content: bytes, sizes: Sequence[int]) -> list[bytes]:
+        """Returns all ranks' bytes on rank 0, and none elsewhere. `sizes` are their lengths."""
+        own = np.frombuffer(content, np.uint8)
+        values = [own, *[own[:0]] * (self.size - 1)]
+        if self.rank > 0:
+            self.deal(values, [0] * self.size)
+            return []
+        return [part.tobytes() for part in _split(self.deal(values, sizes), sizes)]
+
     def sum(self, values: NDArray[Any]) -> None:
         """Sums an array over the ranks, in place. For the main thread only."""
         if self.link:
-            request = self.link.comm.Iallreduce(self.link.mpi.IN_PLACE, values)
-            self.link.wait([(None, request)], self.caller, self.timeout, idle=False)
+            for piece in _pieces(values):
+                request = self.link.comm.Iallreduce(self.link.mpi.IN_PLACE, piece)
+                self.link.wait([(None, request)], self.caller, self.timeout, idle=False)
 
     def broadcast(self, values: NDArray[Any]) -> None:
         """Overwrites an array with rank 0's. For the main thread only."""
         if self.link:
-            request = self.link.comm.Ibcast(_bytes(values), root=0)
-            self.link.wait([(None, request)], self.caller, self.timeout, idle=False)
+            for piece in _byte_pieces(values):
+                request = self.link.comm.Ibcast(piece, root=0)
+                self.link.wait([(None, request)], self.caller, self.timeout, idle=False)
 
     def _swap(
         self, outbox: Sequence[NDArray[Any]], inbox: Sequence[NDArray[Any]], idle: bool = False
@@ -150,10 +168,12 @@ class Exchange:
             return
         self.link.require_whole(self.caller)
         comm, peers = self.link.comm, self.link.peers
-        requests = [(p, comm.Irecv(_bytes(inbox[p]), p, self.tag)) for p in peers]
+        requests = [(p, comm.Irecv(b, p, self.tag)) for p in peers for b in _byte_pieces(inbox[p])]
         # Each rank starts with its successor, so that they do not all send to rank 0 at once.
         order = peers[self.rank :] + peers[: self.rank]
-        requests += [(p, comm.Isend(_bytes(outbox[p]), p, self.tag)) for p in order]
+        requests += [
+            (p, comm.Isend(b, p, self.tag)) for p in order for b in _byte_pieces(outbox[p])
+        ]
         self.link.wait(requests, self.caller, self.timeout, idle=idle)
 
     def _raise_failure(self, reports: list[Any], cause: Exception | None) -> None:
@@ -178,6 +198,12 @@ def _split(rows: NDArray[Any], counts: Sequence[int]) -> list[NDArray[Any]]:
     return np.split(rows, np.cumsum(counts)[:-1])
 
 
-def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """Returns a contiguous array's memory. MPI has no float16."""
-    return array.reshape(-1).view(np.uint8)
+def _pieces(array: NDArray[Any]) -> list[NDArray[Any]]:
+    """Returns a contiguous array as at least one flat view, each of which fits into a message."""
+    flat, step = array.reshape(-1), _MESSAGE_BYTES // array.itemsize
+    return [flat[start : start + step] for start in range(0, max(len(flat), 1), step)]
+
+
+def _byte_pieces(array: NDArray[Any]) -> list[NDArray[np.uint8]]:
+    """Likewise, but as bytes. MPI has no float16."""
+    return _pieces(array.reshape(-1).view(np.uint8))

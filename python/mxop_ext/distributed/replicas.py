@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Callable, Union
 
 import mxnet as mx
@@ -11,24 +11,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._mpi.exchange import Exchange
-from .._mpi.initializer import ShardInitializer
 from .._mpi.link import DEFAULT_TIMEOUT
+from ..gluon._arrays import settled_values
+from ..gluon._parameters import rank_shards
 
 if TYPE_CHECKING:
     Parameters = Union[mx.gluon.ParameterDict, Iterable[mx.gluon.Parameter]]
+    ParametersOrArrays = Union[Parameters, Mapping[str, mx.nd.NDArray], Iterable[Any]]
 
 # Small arrays travel together, which saves latency; the limit bounds the copy.
 _BUCKET_ELEMENTS = 1 << 22
 
 
 def sum_gradients(
-    params: Parameters, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT
+    params: ParametersOrArrays, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT
 ) -> None:
     """Replaces each parameter's gradient with its sum over the ranks. Every rank must call it.
 
     Args:
         params: The parameters that every rank has a copy of, so not those of a sharded head. Those
-            with ``grad_req="null"`` are skipped.
+            with ``grad_req="null"`` are skipped. Or the gradients themselves, as NDArrays in a
+            dictionary or in lists, as a ``Module`` has them. Each context's copy is summed with
+            the other ranks' at its place, so a trainer or a store still adds up the contexts.
         comm: An mpi4py communicator, by default ``MPI.COMM_WORLD``.
         timeout: How many seconds to wait for another rank.
 
@@ -44,19 +48,24 @@ def sum_gradients(
     """
     exchange = Exchange.over(comm, "sum_gradients", timeout)
     with exchange.together("sum_gradients") as agreement:
-        chosen = [p for p in _replicated(exchange.caller, params) if p.grad_req != "null"]
-        arrays = [_only(exchange.caller, p, "gradient", p.list_grad()) for p in chosen]
+        arrays = _replicated(
+            exchange.caller,
+            params,
+            "gradient",
+            lambda param: [] if param.grad_req == "null" else param.list_grad(),
+        )
         agreement.same["params"] = _describe(arrays)
     _transform(exchange, arrays, exchange.sum)
 
 
 def broadcast_parameters(
-    params: Parameters, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT
+    params: ParametersOrArrays, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT
 ) -> None:
     """Gives every rank the values of rank 0, running statistics too. Every rank must call it.
 
     Args:
-        params: The parameters that every rank has a copy of. Their shapes must be known.
+        params: The parameters that every rank has a copy of, or their NDArrays. Their shapes must
+            be known.
         comm: An mpi4py communicator, by default ``MPI.COMM_WORLD``.
         timeout: How many seconds to wait for another rank.
 
@@ -67,39 +76,55 @@ def broadcast_parameters(
     """
     exchange = Exchange.over(comm, "broadcast_parameters", timeout)
     with exchange.together("broadcast_parameters") as agreement:
-        chosen = _replicated(exchange.caller, params)
-        arrays = [_only(exchange.caller, p, "value", p.list_data()) for p in chosen]
+        arrays = _replicated(exchange.caller, params, "value", settled_values)
         agreement.same["params"] = _describe(arrays)
     _transform(exchange, arrays, exchange.broadcast)
 
 
-def _replicated(caller: str, params: Any) -> list[mx.gluon.Parameter]:
-    values = params.values() if hasattr(params, "values") else params
-    chosen = list(values) if isinstance(values, Iterable) else [None]
-    if not all(isinstance(param, mx.gluon.Parameter) for param in chosen):
-        raise TypeError(
-            f"{caller}: params must be a dictionary or list of Parameters, such as "
-            f"collect_params() returns, got {type(params).__name__}"
-        )
-    for param in chosen:
-        if isinstance(param.init, ShardInitializer):
+def _replicated(
+    caller: str,
+    params: Any,
+    what: str,
+    arrays_of: Callable[[mx.gluon.Parameter], list[mx.nd.NDArray]],
+) -> list[mx.nd.NDArray]:
+    """Returns each array once: one that is listed twice must not be summed twice."""
+    shards = {
+        id(array): weight
+        for weight in rank_shards()
+        for array in (weight, *(weight._data or ()), *(weight._grad or ()))
+    }
+    arrays = {}
+    for item in _flattened(caller, params, type(params).__name__):
+        if shard := shards.get(id(item)):
             raise ValueError(
-                f"{caller}: params must be the same parameters on every rank, got {param.name}, "
+                f"{caller}: params must be the same parameters on every rank, got {shard.name}, "
                 "which is a shard of the class centres"
             )
-    return list(dict.fromkeys(chosen))  # One that is listed twice must not be summed twice.
+        is_parameter = isinstance(item, mx.gluon.Parameter)
+        for array in arrays_of(item) if is_parameter else [item]:
+            if array.stype != "default":
+                raise ValueError(
+                    f"{caller}: each {what} must be dense, got "
+                    f"{item.name if is_parameter else 'one'} that is {array.stype!r}"
+                )
+            array.wait_to_read()  # A pending error comes out here, where all ranks hear of it.
+            arrays[id(array)] = array
+    return list(arrays.values())
 
 
-def _only(
-    caller: str, param: mx.gluon.Parameter, what: str, copies: list[mx.nd.NDArray]
-) -> mx.nd.NDArray:
-    if len(copies) != 1 or copies[0].stype != "default":
-        raise ValueError(
-            f"{caller}: each {what} must be dense and on one context, got {param.name}, which is "
-            f"{copies[0].stype!r} on {param.list_ctx()}"
+def _flattened(caller: str, item: Any, given: str) -> Iterator[Any]:
+    """A Module lists each gradient's copies, and has None for a parameter that is fixed."""
+    if isinstance(item, (mx.gluon.Parameter, mx.nd.NDArray)):
+        yield item
+    elif hasattr(item, "values") or (isinstance(item, Iterable) and not isinstance(item, str)):
+        for part in item.values() if hasattr(item, "values") else item:
+            if part is not None:
+                yield from _flattened(caller, part, given)
+    else:
+        raise TypeError(
+            f"{caller}: params must be a dictionary or list of Parameters or NDArrays, such as "
+            f"collect_params() returns, got {given}"
         )
-    copies[0].wait_to_read()  # A pending error comes out here, where all ranks hear of it.
-    return copies[0]
 
 
 def _describe(arrays: list[mx.nd.NDArray]) -> str:
@@ -118,7 +143,8 @@ def _transform(
     for bucket in _buckets(arrays):
         # MPI cannot add float16.
         dtype = np.float32 if bucket[0].dtype == np.float16 else bucket[0].dtype
-        values = np.concatenate([array.asnumpy().ravel() for array in bucket], dtype=dtype)
+        parts = [array.asnumpy().ravel().astype(dtype, copy=False) for array in bucket]
+        values = np.concatenate(parts) if len(parts) > 1 else parts[0]
         collective(values)
         ends = np.cumsum([array.size for array in bucket])
         for array, part in zip(bucket, np.split(values, ends[:-1])):

@@ -17,8 +17,8 @@ from .._mpi.exchange import Exchange
 from .._mpi.initializer import ShardInitializer
 from ._arrays import loss_type, without_bfloat16
 from ._checks import require_sample_rate, require_size
-from ._optimizer_state import refresh_master_copy
-from ._parameters import adopt
+from ._optimizer_state import set_values
+from ._parameters import adopt, note_ranks
 from ._sampling import accumulating, adds_to_sparse_gradient
 
 _MOST_ELEMENTS = 2**31 - 1  # In one array of MXNet 1.9.1.
@@ -84,6 +84,8 @@ class Centres:
                 grad_stype="row_sparse" if sample_rate < 1 else "default",
             )
             adopt(weight, device)
+            if exchange.link:
+                note_ranks(weight, exchange)
             if exchange.link and not isinstance(weight.init, ShardInitializer):  # Unless shared.
                 weight.init = ShardInitializer(initializer, classes.start)
             self.shards.append(Shard(classes, weight, device))
@@ -96,6 +98,11 @@ class Centres:
     def is_split(self) -> bool:
         """Whether there are ranks or devices, even if only one."""
         return self.exchange.link is not None or self.devices is not None
+
+    @property
+    def classes(self) -> range:
+        """Those of this process's shards."""
+        return range(self.shards[0].classes.start, self.shards[-1].classes.stop)
 
     @property
     def weights(self) -> list[mx.gluon.Parameter]:
@@ -173,8 +180,7 @@ class Centres:
         else:  # A deferred weight then needs no random start.
             value = mx.nd.empty(rows.shape, weight.list_ctx()[0], weight.dtype)
         rows.copyto(value[: len(rows)])  # Which also casts.
-        weight.set_data(value.as_np_ndarray() if mx.is_np_array() else value)
-        refresh_master_copy(weight, rows)
+        set_values(weight, [value], exact=rows)
 
     def _as_matrix(self, matrix: Any) -> Any:
         rule = f"{self.owner}: the centres must be"

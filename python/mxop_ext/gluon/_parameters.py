@@ -1,10 +1,18 @@
-"""Parameters that stay on one device, whatever contexts the rest of a model is given."""
+"""Parameters that belong to one device or rank, whatever the rest of a model is given."""
 
 from __future__ import annotations
 
+import dataclasses
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import mxnet as mx
+
+from .._mpi.exchange import Exchange
+
+# Beside the parameters rather than on them, since a communicator cannot be copied or pickled.
+_RANKS: weakref.WeakKeyDictionary[mx.gluon.Parameter, Exchange] = weakref.WeakKeyDictionary()
 
 
 class HeadParameter(mx.gluon.Parameter):
@@ -55,3 +63,24 @@ def adopt(parameter: mx.gluon.Parameter, device: mx.Context | None) -> None:
     own = {mx.gluon.Parameter: HeadParameter, mx.gluon.Constant: HeadConstant}
     if type(parameter) in own:
         parameter.__class__, parameter.device = own[type(parameter)], device
+
+
+def note_ranks(weight: mx.gluon.Parameter, exchange: Exchange) -> None:
+    """Notes that a weight is this rank's shard of the centres."""
+    _RANKS[weight] = exchange
+
+
+def ranks_of(parameter: mx.gluon.Parameter) -> Exchange | None:
+    """Returns the conversation with the ranks that hold the other shards, if it is a shard."""
+    return _RANKS.get(parameter)
+
+
+def rank_shards() -> list[mx.gluon.Parameter]:
+    """Returns all weights of this process that are split over ranks."""
+    return list(_RANKS)
+
+
+def ranks_among(parameters: Iterable[mx.gluon.Parameter], caller: str) -> list[Exchange]:
+    """Returns a conversation for each group of ranks over which some of them are split."""
+    by_link = {ranks.link: ranks for ranks in map(ranks_of, parameters) if ranks is not None}
+    return [dataclasses.replace(ranks, caller=caller) for ranks in by_link.values()]

@@ -21,9 +21,11 @@ from ._arrays import loss_type, of_kind, scaled_cosines, total
 from ._centres import Centres
 from ._checks import require_size
 from ._loss_list import JointBackward
+from ._loss_scale import take_over_overflow_test
 from ._parameters import adopt
 from ._parents import cached_parent
 from ._sample_weight import apply_sample_weight, check_sample_weight
+from ._shard_files import ClassRange, ShardParameters
 from ._whole_batch import WholeBatch
 from .margins import (
     NEUTRAL,
@@ -177,7 +179,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
     def _register_parameters(self) -> None:
         centres = self._centres
         self.num_classes = centres.num_classes
-        self.classes = range(centres.shards[0].classes.start, centres.shards[-1].classes.stop)
+        self.classes = centres.classes
         self.weights = centres.weights
         for index, weight in enumerate(self.weights):
             setattr(self, centres.weight_name(index), weight)
@@ -205,6 +207,21 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         """Takes any block, if the head never runs as one graph."""
         base = mx.gluon.HybridBlock if self._runs_as_graph else mx.gluon.Block
         base.register_child(self, block, name)
+
+    def collect_params(self, select: str | None = None) -> mx.gluon.ParameterDict:
+        """Returns the parameters, as for any block."""
+        params, classes = super().collect_params(select), self._class_range()
+        return params if classes is None else ShardParameters(params, classes)
+
+    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Any]:
+        params, classes = super()._collect_params_with_prefix(prefix), self._class_range()
+        return params if classes is None else {**params, **classes.for_block(prefix)}
+
+    def _class_range(self) -> ClassRange | None:
+        centres = self._centres
+        if centres.exchange.size == 1:
+            return None
+        return ClassRange(centres.owner, centres.classes, centres.num_classes)
 
     def _identity(self) -> dict[str, Any]:
         centres = self._centres
@@ -343,6 +360,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
     def _forward_over_shards(self, data: Any, label: Any, sample_weight: Any) -> Any:
         centres, ignore_label = self._centres, self._options["ignore_label"]
         self._last_backward.require_finished()
+        take_over_overflow_test(centres.weights[0]._trainer)
         whole = WholeBatch(
             centres,
             f"calling head {self._tag}",

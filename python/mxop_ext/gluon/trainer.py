@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import types
 from typing import Any
 
 import mxnet as mx
 
+from ._loss_scale import loss_scaler_of, take_over_overflow_test
 from ._parameters import is_pinned
 
 
@@ -77,7 +77,8 @@ class Trainer(mx.gluon.Trainer):
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         trained = [(i, param) for i, param in enumerate(self._params) if param.grad_req != "null"]
-        if self._overflowed([param for _, param in trained]):
+        take_over_overflow_test(self)
+        if (scaler := loss_scaler_of(self)) and scaler.has_overflow(self._params):
             return
         # An optimiser may update all the arrays of one call in one kernel, so on one device.
         calls = collections.defaultdict(list)
@@ -94,17 +95,3 @@ class Trainer(mx.gluon.Trainer):
             self._updaters[copy](*zip(*updates))
             for _, _, weight in updates:
                 weight._fresh_grad = False
-
-    def _overflowed(self, params: list[mx.gluon.Parameter]) -> bool:
-        """Asks AMP's loss scaler, if there is one. It reads dense arrays on one device only."""
-        scaler = getattr(self, "_amp_loss_scaler", None)
-        if scaler is None:
-            return False
-        lead, probes = self._contexts[0], []
-        for param in params:
-            grad = param.list_grad()[0]
-            if grad.ctx != lead or grad.stype != "default":
-                values = grad.as_nd_ndarray() if grad.stype == "default" else grad.data
-                grad = mx.nd.all_finite(values).log() if values.size else mx.nd.zeros(1)
-            probes.append(types.SimpleNamespace(_grad=[grad.as_in_context(lead)]))
-        return bool(scaler.has_overflow(probes))

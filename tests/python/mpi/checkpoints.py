@@ -11,7 +11,8 @@ from mpi4py import MPI
 
 from mpi.common import DIM, LAST, RANK, SIZE, WORLD, own_centres, problem, raises, sharded, to_nd
 from mxop_ext import gluon
-from mxop_ext.distributed import CheckpointError, _format, load_checkpoint, save_checkpoint
+from mxop_ext._checkpoint import files
+from mxop_ext.distributed import CheckpointError, load_checkpoint, save_checkpoint, sum_gradients
 
 CLASSES = 23
 OPTIMIZERS = {"sgd": {"momentum": 0.9}, "adam": {}}
@@ -42,7 +43,7 @@ def start(optimizer="adam", seed=0, **options):
     return head, trainer_for(head, optimizer)
 
 
-@mock.patch.object(_format, "BLOCK_BYTES", 3 * DIM * 4)
+@mock.patch.object(files, "BLOCK_BYTES", 3 * DIM * 4)
 def check_other_numbers_of_ranks(folder):
     pair = WORLD.Split(RANK // 2)
     for optimizer, options in (("sgd", {"sub_centers": 2}), ("adam", {"sample_rate": 0.5})):
@@ -114,19 +115,19 @@ def check_one_ranks_failed_save_raises_on_all(folder):
         save_checkpoint(folder, head, trainer, step=RANK)
     assert load_checkpoint(folder, head, trainer).step == 1
     assert sorted(os.listdir(folder)) == ["checkpoint.json", "save-000001"]
-    assert len(os.listdir(folder / "save-000001")) == SIZE + 1
+    assert len(os.listdir(folder / "save-000001")) == SIZE + 2
 
 
 def check_copies_of_an_ordinary_head_save_and_load_together(folder):
     head = gluon.ArcFace(CLASSES, in_units=DIM)
     head.initialize(mx.init.Constant(RANK + 1))
-    commit = _format.commit
+    commit = files.commit
 
     def slow_commit(*arguments):
         time.sleep(0.3)  # A rank that did not wait for it would find no checkpoint.
         commit(*arguments)
 
-    with mock.patch.object(_format, "commit", slow_commit):
+    with mock.patch.object(files, "commit", slow_commit):
         save_checkpoint(folder, head, None, step=1, extra=b"of rank %d" % RANK, comm=WORLD)
     assert load_checkpoint(folder, gluon.ArcFace(CLASSES)).extra == b"of rank 0"
 
@@ -159,3 +160,103 @@ def check_devices_and_ranks_are_interchangeable(folder):
         head, trainer = start(seed=1)
         load_checkpoint(folder / name, head, trainer)
         np.testing.assert_array_equal(everything(trainer), whole[own_centres(head)])
+
+
+def check_a_whole_job_resumes_with_each_ranks_own_statistics(folder):
+    def run(steps, load=False, comm=WORLD):
+        net = mx.gluon.nn.HybridSequential()
+        net.add(mx.gluon.nn.Dense(DIM), mx.gluon.nn.BatchNorm())
+        head = gluon.AdaFace(CLASSES, sample_rate=0.5, comm=comm)
+        mx.random.seed(0)
+        net.initialize()
+        head.initialize()
+        trainer = mx.gluon.Trainer({**net.collect_params(), **head.collect_params()}, "adam")
+        if load:
+            load_checkpoint(folder, head, trainer, backbone=net)
+        for step in steps:
+            data, _, label = problem(3, CLASSES, "float32", seed=10 * step + RANK)
+            mx.random.seed(step)
+            with mx.autograd.record():
+                loss = head(net(to_nd(data)), to_nd(label))
+            loss.backward()
+            sum_gradients(net.collect_params())
+            trainer.step(3)
+            if step == 1:
+                save_checkpoint(folder, head, trainer, backbone=net)
+        params = [*net.collect_params().values(), *head.collect_params().values()]
+        return [param.data().asnumpy().tolist() for param in params]
+
+    unbroken = run(range(4))
+    assert len({str(of_rank[4]) for of_rank in WORLD.allgather(unbroken)}) == SIZE
+    assert run([2, 3], load=True) == unbroken
+    alone = run([], load=True, comm=None)
+    assert WORLD.allgather(alone) == [alone] * SIZE
+
+
+def check_new_classes_on_any_rank(folder):
+    head, trainer = start()
+    train(head, trainer, RANK)
+    save_checkpoint(folder, head, trainer)
+    saved = np.concatenate(WORLD.allgather(everything(trainer)))
+    weight = problem(0, 4 * CLASSES, "float32", seed=1)[1]
+    grown = sharded(weight)
+    trainer = trainer_for(grown)
+    load_checkpoint(folder, grown, trainer, allow_new_classes=True)
+    expected = np.stack([weight, 0 * weight, 0 * weight], axis=1)
+    expected[:CLASSES] = saved
+    np.testing.assert_array_equal(everything(trainer), expected[own_centres(grown)])
+
+
+def check_a_save_between_two_ranks_reads_is_survived(folder):
+    head, _ = start()
+    save_checkpoint(folder, head, None, step=1)
+    whole, reader, hook = gluon.ArcFace(CLASSES), files.Reader, [RANK == LAST]
+    load_checkpoint(folder, whole)
+    WORLD.Barrier()
+
+    def after_a_save(*arguments):
+        if hook and hook.pop():
+            WORLD.Barrier()
+            save_checkpoint(folder, whole, None, step=2)
+            return reader(*arguments)
+        opened = reader(*arguments)
+        if RANK != LAST and opened.manifest.step == 1:
+            WORLD.Barrier()
+        return opened
+
+    with mock.patch.object(files, "Reader", after_a_save):
+        assert load_checkpoint(folder, head).step == 2
+
+
+def check_another_ranks_parameter_file_is_refused(folder):
+    folder.mkdir(exist_ok=True)
+
+    def make(seed):
+        net = mx.gluon.nn.Sequential()
+        net.add(sharded(problem(0, 6, "float32", seed=seed)[1]))
+        return net
+
+    ways = {
+        "head": lambda net: (net[0].save_parameters, net[0].load_parameters),
+        "parent": lambda net: (net.save_parameters, net.load_parameters),
+        "dictionary": lambda net: (
+            lambda path: net[0].collect_params().save(path, net[0].prefix),
+            lambda path: net[0].collect_params().load(path, restore_prefix=net[0].prefix),
+        ),
+    }
+    for name, way in ways.items():
+        saved, loaded = make(0), make(1)
+        own, other = (f"{folder}/{name}-{rank % SIZE}" for rank in (RANK, RANK + 1))
+        way(saved)[0](own)
+        WORLD.Barrier()
+        before = loaded[0].weight.data().asnumpy()
+        with raises(ValueError, f"but this rank has classes {loaded[0].classes.start} up to"):
+            way(loaded)[1](other)
+        np.testing.assert_array_equal(loaded[0].weight.data().asnumpy(), before)
+        way(loaded)[1](own)
+        assert (loaded[0].weight.data() == saved[0].weight.data()).asnumpy().all()
+        # Released versions wrote no range.
+        arrays = {k: 2 * v for k, v in mx.nd.load(own).items() if k.endswith("weight")}
+        mx.nd.save(own + "-old", arrays)
+        way(loaded)[1](own + "-old")
+        assert (loaded[0].weight.data() == 2 * saved[0].weight.data()).asnumpy().all()

@@ -3,13 +3,13 @@
 import sys
 from pathlib import Path
 
-from mpi import checkpoints, margins, training
+from mpi import checkpoints, gradients, margins, training
 from mpi.common import RANK
 
 for name, check in vars(checkpoints).items():
     if name.startswith("check_"):
         check(Path(sys.argv[1]) / name)
-for name, check in {**vars(training), **vars(margins)}.items():
+for name, check in {**vars(training), **vars(margins), **vars(gradients)}.items():
     if name.startswith("check_"):
         check()
 print(f"rank {RANK} passed\n", end="", flush=True)

@@ -406,7 +406,7 @@ def check_replicas():
         broadcast_parameters(mx.gluon.nn.Dense(1))
     sparse = mx.gluon.nn.Embedding(3, 2, sparse_grad=True)
     sparse.initialize()
-    with raises(ValueError, "each gradient must be dense and on one context...'row_sparse'"):
+    with raises(ValueError, "each gradient must be dense...'row_sparse'"):
         sum_gradients(sparse.collect_params())
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints. docs/checkpoints.md says what they hold, and specifies their files."""

@@ -1,0 +1,63 @@
+"""Makes AMP's dynamic loss scale work with sparse gradients, shards and ranks.
+
+MXNet's own test for an overflow makes each gradient dense, reads one device only, and lets each
+rank decide alone whether to skip the step.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+
+from ._arrays import stored_values
+from ._parameters import ranks_among
+
+
+def loss_scaler_of(trainer: mx.gluon.Trainer | None) -> Any:
+    """Returns what ``amp.init_trainer`` gave a trainer, or None."""
+    return getattr(trainer, "_amp_loss_scaler", None)
+
+
+def take_over_overflow_test(trainer: mx.gluon.Trainer | None) -> None:
+    """Replaces the test of the trainer's scaler, if it has one."""
+    scaler = loss_scaler_of(trainer)
+    if scaler is not None and "has_overflow" not in vars(scaler):
+        scaler.has_overflow = functools.partial(_has_overflow, scaler)
+
+
+def unscaling_factor(trainer: mx.gluon.Trainer | None) -> float:
+    """Returns what takes the factor of ``amp.scale_loss`` out of the trainer's gradients."""
+    if loss_scaler_of(trainer) is None:
+        return 1.0
+    assert trainer is not None
+    return 1.0 if trainer._scale == 1 else float(trainer._scale / trainer._amp_original_scale)
+
+
+def _has_overflow(scaler: Any, params: Sequence[mx.gluon.Parameter]) -> bool:
+    """Decides, and has the scaler's own method adjust the scale to that decision."""
+    test_finite = functools.partial(_all_finite, [p for p in params if p._grad is not None])
+    finite = None
+    for exchange in ranks_among(params, "Trainer.step"):
+        with exchange.together("testing for an overflow") as agreement:
+            agreement.mine = test_finite() if finite is None else finite
+        finite = all(agreement.all)
+    finite = test_finite() if finite is None else finite
+    verdict = mx.nd.full(1, 0 if finite else float("inf"), mx.cpu())
+    return bool(type(scaler).has_overflow(scaler, [types.SimpleNamespace(_grad=[verdict])]))
+
+
+def _all_finite(params: Sequence[mx.gluon.Parameter]) -> bool:
+    """Reads one copy of each gradient, since the trainer has already summed them."""
+    groups: dict[Any, list[mx.nd.NDArray]] = {}
+    with mx.autograd.pause():
+        for values in (stored_values(param._grad[0]) for param in params):
+            if values is not None:
+                groups.setdefault((values.ctx, values.dtype), []).append(values)
+        most = 200  # That MXNet's operator takes.
+        chunks = [g[i : i + most] for g in groups.values() for i in range(0, len(g), most)]
+        flags = [mx.nd.multi_all_finite(*chunk, num_arrays=len(chunk)) for chunk in chunks]
+    return all(flag.asscalar() for flag in flags)

@@ -1,0 +1,254 @@
+"""Checkpoints of a whole job: the head's other parameters, a backbone, and new classes."""
+
+import contextlib
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet.contrib import amp
+from mxnet.gluon import nn
+
+import mxop_ext
+from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
+from mxop_ext.gluon._optimizer_state import OptimizerState
+from test_checkpoint import CLASSES, DIM, FORMAT_1, TWO
+
+pytestmark = pytest.mark.filterwarnings("error:.*_checkpoint")
+
+
+class Job:
+    """Every shape is deferred. `gain` belongs to neither block."""
+
+    def __init__(
+        self,
+        head=gluon.AdaFace,
+        optimizer=("adam", {}),
+        contexts=TWO[:1],
+        classes=CLASSES,
+        dtype="float32",
+        apart=False,
+        scales_loss=False,
+        hybridize=False,
+        split=False,
+        **options,
+    ):
+        self.contexts, self.dtype, self.split = contexts, dtype, split
+        self.net = nn.HybridSequential()
+        self.net.add(nn.Conv2D(2, 1), nn.BatchNorm(), nn.Dropout(0.1), nn.Dense(DIM))
+        self.head = head(classes, **options, **({"devices": contexts} if split else {}))
+        self.gain = mx.gluon.Parameter(self.net.prefix + "gain", shape=(1,), init="ones")
+        for part in (self.net, self.head, self.gain):
+            part.initialize(ctx=contexts)
+        self.head.cast(dtype)
+        for block in (self.net, self.head):
+            block.hybridize(hybridize, static_alloc=True, static_shape=True)
+        groups = [[*self.net.collect_params().values(), self.gain]]
+        groups.append(list(self.head.collect_params().values()))
+        self.params = groups[0] + groups[1]
+        kind = gluon.Trainer if split else mx.gluon.Trainer
+        self.trainers = [
+            kind({param.name: param for param in group}, optimizer[0], dict(optimizer[1]))
+            for group in (groups if apart else [self.params])
+        ]
+        if scales_loss:  # As amp.init_trainer, which wants amp.init to have changed the process.
+            self.trainers[0]._amp_loss_scaler = scaler = amp.loss_scaler.LossScaler()
+            self.trainers[0]._amp_original_scale, scaler._scale_seq_len = 1.0, 3
+        self.scales_loss = scales_loss
+
+    def train(self, *seeds):
+        array = mx.np.array if mx.is_np_array() else mx.nd.array
+        for seed in seeds:
+            mx.random.seed(seed)
+            images = np.random.default_rng(seed).standard_normal((len(self.contexts), 3, 1, 2, 2))
+            labels = [array([0, 2, 6], ctx=context) for context in self.contexts]
+            with mx.autograd.record():
+                rows = [
+                    (self.net(array(np.float32(part), ctx=c)) * self.gain.data(c)).astype(
+                        self.dtype
+                    )
+                    for part, c in zip(images, self.contexts)
+                ]
+                losses = (
+                    self.head(rows, labels) if self.split else list(map(self.head, rows, labels))
+                )
+                scaling = amp.scale_loss(losses, self.trainers[0])
+                with scaling if self.scales_loss else contextlib.nullcontext(losses) as scaled:
+                    mx.autograd.backward(scaled)
+            if self.scales_loss:
+                mxop_ext.clip_global_norm(self.params, 1.0)
+            for trainer in self.trainers:
+                trainer.step(3)
+        return self
+
+    def save(self, folder):
+        save_checkpoint(folder, self.head, self.trainers, backbone=self.net)
+        return self
+
+    def load(self, folder, **options):
+        load_checkpoint(folder, self.head, self.trainers, backbone=self.net, **options)
+        return self
+
+    def values(self):
+        arrays = [copy.asnumpy() for param in self.params for copy in param.list_data()]
+        assert all(np.isfinite(array).all() for array in arrays)
+        scaler = getattr(self.trainers[0], "_amp_loss_scaler", None)
+        return [array.tolist() for array in arrays], scaler and scaler.loss_scale
+
+
+def class_margins(classes, **options):
+    return gluon.ClassMarginFace(np.random.default_rng().uniform(0, 0.5, classes), **options)
+
+
+HALF = {"dtype": "float16", "optimizer": ("sgd", {"momentum": 0.9, "multi_precision": True})}
+JOBS = {
+    "ada": {},
+    "curricular-hybridized": {"head": gluon.CurricularFace, "hybridize": True},
+    "class-margins": {"head": class_margins},
+    "two-trainers": {"apart": True, "optimizer": ("nadam", {})},
+    "two-contexts": {"contexts": TWO},
+    "two-contexts-sampled": {"contexts": TWO, "sample_rate": 0.5, "apart": True},
+    "devices-sampled": {"contexts": TWO, "split": True, "sample_rate": 0.5},
+    "float16": {"scale": 4.0, **HALF},
+    "loss-scale-and-clipping": {"scales_loss": True, "sample_rate": 0.5},
+}
+
+
+@pytest.mark.parametrize("options", JOBS.values(), ids=JOBS)
+def test_two_calls_resume_a_job_bit_for_bit(options, tmp_path):
+    expected = Job(**options).train(0, 1).save(tmp_path).train(2, 3).values()
+    for resumed in (Job(**options), Job(**options).train(7)):
+        assert resumed.load(tmp_path).train(2, 3).values() == expected
+    # Before its first step, a loaded job saves all that it was given.
+    Job(**options).load(tmp_path).save(tmp_path)
+    assert Job(**options).load(tmp_path).train(2, 3).values() == expected
+
+
+def test_a_statistic_is_saved_after_its_queued_move(tmp_path):
+    """Under static_shape, reading a statistic does not wait for the operator that moves it."""
+    head, loaded = gluon.CurricularFace(CLASSES, in_units=300), gluon.CurricularFace(CLASSES)
+    head.initialize()
+    head.hybridize(static_alloc=True, static_shape=True)
+    data = mx.nd.random.normal(shape=(300, 300))
+    for _ in range(5):
+        with mx.autograd.record():
+            head(mxop_ext.inv(data), mx.nd.zeros(300))
+        save_checkpoint(tmp_path, head, None)
+        mx.nd.waitall()
+        load_checkpoint(tmp_path, loaded)
+        got, wanted = ([p.data().asnumpy() for p in h.params.values()] for h in (loaded, head))
+        np.testing.assert_equal(got, wanted)
+
+
+@mx.util.use_np
+def test_numpy_arrays(tmp_path):
+    expected = Job().train(0).save(tmp_path).train(1).values()
+    assert Job().load(tmp_path).train(1).values() == expected
+
+
+def test_one_trainer_or_two_and_a_backbone_that_holds_the_head(tmp_path):
+    saved = Job(apart=True).train(0)
+    saved.net.register_child(saved.head)
+    saved.save(tmp_path)
+    del saved.net._children["4"]
+    assert Job().load(tmp_path).train(1).values() == saved.train(1).values()
+
+
+def test_the_head_alone_beside_a_backbone_that_has_no_shapes_yet(tmp_path):
+    saved, job = Job().train(0, 1), Job(contexts=TWO)
+    save_checkpoint(tmp_path, saved.head, saved.trainers)
+    load_checkpoint(tmp_path, job.head, job.trainers[0])
+    assert job.head.running_mean.data(TWO[1]).asscalar() == saved.head.running_mean.data()[0]
+    state = OptimizerState(job.train(2).trainers[0], job.head.weight)
+    assert job.trainers[0]._update_on_kvstore
+    assert state.counters()["updates"] == 3
+
+
+def test_other_contexts_get_the_first_ones_statistics(tmp_path):
+    saved = Job(contexts=TWO).train(0, 1).save(tmp_path)
+    first, second = (copy.asscalar() for copy in saved.head.running_mean.list_data())
+    assert first != second
+    for job in (Job(), Job(contexts=TWO, split=True)):
+        assert job.load(tmp_path).head.running_mean.list_data()[0].asscalar() == first
+
+
+def test_what_is_left_out_is_told(tmp_path):
+    with pytest.warns(UserWarning, match="does not hold the head's running_mean, running_std"):
+        load_checkpoint(FORMAT_1, gluon.AdaFace(CLASSES))
+    job = Job(apart=True).train(0)
+    with pytest.warns(UserWarning, match="has another trainer, whose state is not saved"):
+        save_checkpoint(tmp_path, job.head, job.trainers[1], backbone=job.net)
+    with pytest.warns(UserWarning, match="loaded only with backbone="):
+        load_checkpoint(tmp_path, job.head, job.trainers)
+
+
+def test_a_job_that_does_not_fit_is_left_as_it_was(tmp_path):
+    Job().train(0).save(tmp_path / "good").save(tmp_path / "damaged")
+    path = tmp_path / "damaged/save-000001/parameters.npz"
+    path.write_bytes(path.read_bytes()[::-1])
+    job = Job().train(1)
+    before = job.values()
+    shorter, longer, wider = (nn.HybridSequential() for _ in range(3))
+    shorter.add(*job.net[:2])
+    longer.add(*job.net, nn.Dense(1))
+    wider.add(*job.net[:3], nn.Dense(DIM + 1))
+    for folder, net, message in [
+        (FORMAT_1, job.net, "was saved without backbone="),
+        ("damaged", job.net, "parameters.npz is corrupted"),
+        ("good", shorter, "holds backbone.3.weight, backbone.3.bias, which the backbone lacks"),
+        ("good", longer, "does not hold backbone.4.weight, backbone.4.bias"),
+        ("good", wider, r"holds backbone.3.weight float32\[3, 8\], but .* is float32\[4, 0\]"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            load_checkpoint(tmp_path / folder, job.head, backbone=net)
+    trainers = [mx.gluon.Trainer(job.net.collect_params(), "sgd")]
+    with pytest.raises(CheckpointError, match="the state of Adam, but the trainer has SGD"):
+        load_checkpoint(tmp_path / "good", job.head, trainers, backbone=job.net)
+    assert job.values() == before
+
+
+def centres_and_state(job):
+    states = [OptimizerState(job.trainers[0], weight).arrays() for weight in job.head.weights]
+    shards = [[w.list_data()[0], *state.values()] for w, state in zip(job.head.weights, states)]
+    return [np.concatenate([array.asnumpy() for array in arrays]) for arrays in zip(*shards)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sub_centers": 2},
+        {"head": class_margins},
+        {"contexts": TWO, "split": True, "sample_rate": 0.5},
+        {"scale": 4.0, **HALF},
+    ],
+    ids=["sub-centres", "class-margins", "devices", "float16"],
+)
+def test_new_classes(options, tmp_path):
+    saved = Job(**options).train(0, 1).save(tmp_path)
+    old = centres_and_state(saved)
+    with pytest.raises(CheckpointError, match="pass allow_new_classes=True"):
+        Job(classes=20, **options).load(tmp_path)
+    with pytest.raises(CheckpointError, match=r"the head has 5 classes .*float\d\d$"):
+        Job(classes=5, **options).load(tmp_path, allow_new_classes=True)
+
+    live = Job(classes=20, **options).train(5)
+    own = centres_and_state(live)[0][len(old[0]) :]
+    margins = live.head.margins.data().asnumpy() if "head" in options else None
+    for job in (Job(classes=20, **options), live):
+        new = centres_and_state(job.load(tmp_path, allow_new_classes=True))
+        assert len(new) == len(old)
+        for got, wanted in zip(new, old):
+            np.testing.assert_array_equal(got[: len(wanted)], wanted)
+        assert new[0][len(old[0]) :].any(axis=1).all()
+    weight, *state = (array[len(old[0]) :] for array in new)
+    np.testing.assert_array_equal(weight, own)
+    # The second array of SGD's state is the float32 copy of the weight.
+    np.testing.assert_array_equal(state, [0 * own, own if "dtype" in options else 0 * own])
+    if margins is not None:
+        margins[:CLASSES] = saved.head.margins.data().asnumpy()
+        np.testing.assert_array_equal(live.head.margins.data().asnumpy(), margins)
+    live.train(2).values()
+
+
+def test_new_classes_need_an_initialized_head():
+    with pytest.raises(CheckpointError, match=r"call the head's initialize\(\) first"):
+        load_checkpoint(FORMAT_1, gluon.ArcFace(9), allow_new_classes=True)
