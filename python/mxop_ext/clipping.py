@@ -13,10 +13,9 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ._mpi.exchange import Exchange
-from .gluon._arrays import stored_values
+from .gluon._arrays import squares_of_rows, stored_values
 from .gluon._loss_scale import loss_scaler_of, unscaling_factor
 from .gluon._parameters import ranks_among, ranks_of
-from .linalg import batch_l2_norm_squared
 
 if TYPE_CHECKING:
     from .distributed.replicas import Parameters
@@ -138,21 +137,20 @@ def _sum_of(copies: Sequence[NDArray]) -> NDArray:
 
 
 def _squares(grads: Sequence[NDArray]) -> np.ndarray[Any, Any]:
-    """Returns each gradient's sum of squares. All are queued before the first is waited for."""
-    values = [stored_values(grad) for grad in grads]
-    queued = [None if array is None else _squares_of_rows(array, "float32") for array in values]
+    """Returns each gradient's sum of squares. It reads from each device once, as a rule."""
+    stored = {i: v for i, v in enumerate(map(stored_values, grads)) if v is not None}
+    groups: dict[Any, dict[int, NDArray]] = {}
+    for index, values in stored.items():
+        rows = squares_of_rows(values)
+        groups.setdefault((rows.ctx, rows.dtype), {})[index] = rows
     sums = np.zeros(len(grads))
-    for index, (array, rows) in enumerate(zip(values, queued)):
-        if array is not None and rows is not None:
-            sums[index] = rows.asnumpy().sum(dtype=float)
-            if np.isinf(sums[index]):  # Beyond 1e19 only the squares overflow.
-                sums[index] = _squares_of_rows(array, "float64").asnumpy().sum()
+    for group in groups.values():
+        starts = np.cumsum([0, *map(len, group.values())])[:-1]
+        joined = mx.nd.concat(*group.values(), dim=0).asnumpy()
+        sums[list(group)] = np.add.reduceat(joined, starts, dtype=float)
+    for index in map(int, np.flatnonzero(np.isinf(sums))):  # Beyond 1e19 only the squares overflow.
+        sums[index] = squares_of_rows(stored[index].astype("float64")).asnumpy().sum()
     return sums
-
-
-def _squares_of_rows(array: NDArray, at_least: str) -> NDArray:
-    wide = array.astype(np.promote_types(array.dtype, at_least), copy=False)
-    return batch_l2_norm_squared(wide if wide.ndim > 1 else wide.reshape((1, -1)))
 
 
 def _scale(grad: NDArray, factor: float) -> None:

@@ -161,6 +161,6 @@ def test_gluons_own_trainer_tests_a_sampled_gradient_without_making_it_dense(ove
         mock.patch.object(amp.loss_scaler, "multi_all_finite", spy),
     ):
         trainer.step(1)
-    assert max(seen) == 10 * 4
+    assert max(seen) == 10  # One number for each sampled class.
     assert np.array_equal(head.weight.data().asnumpy(), before) == overflows
     assert trainer._amp_loss_scaler._next_loss_scale == 2 ** (16 - overflows)

@@ -12,6 +12,7 @@ import numpy as np
 from mxnet.base import _LIB, check_call
 
 from .._invoke import Array, is_numpy, operator_function
+from ..linalg import batch_l2_norm_squared
 
 # As in the loss, a shorter row has no direction.
 _SHORTEST = {"float32": 1e-30, "float64": 1e-290}
@@ -45,6 +46,12 @@ def stored_values(array: mx.nd.NDArray) -> mx.nd.NDArray | None:
     """Returns the elements that are in memory, as a dense legacy array. None if there are none."""
     values = array.as_nd_ndarray() if array.stype == "default" else array.data
     return without_bfloat16(values) if values.size else None
+
+
+def squares_of_rows(array: mx.nd.NDArray) -> mx.nd.NDArray:
+    """Returns sums of squares that add up to a legacy array's, in float32 at least."""
+    wide = array.astype(loss_type(array.dtype), copy=False)
+    return batch_l2_norm_squared(wide if wide.ndim > 1 else wide.reshape((1, -1)))
 
 
 def without_amp(F: Any, operator: str) -> Callable[..., Any]:

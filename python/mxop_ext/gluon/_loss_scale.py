@@ -13,7 +13,7 @@ from typing import Any
 
 import mxnet as mx
 
-from ._arrays import stored_values
+from ._arrays import squares_of_rows, stored_values
 from ._parameters import ranks_among
 
 
@@ -55,8 +55,12 @@ def _all_finite(params: Sequence[mx.gluon.Parameter]) -> bool:
     groups: dict[Any, list[mx.nd.NDArray]] = {}
     with mx.autograd.pause():
         for values in (stored_values(param._grad[0]) for param in params):
-            if values is not None:
-                groups.setdefault((values.ctx, values.dtype), []).append(values)
+            if values is None:
+                continue
+            # On a CPU MXNet's test takes 40 ns for an element, twice a whole sampled step. The
+            # squares also overflow for a finite gradient above 1e19, which is as well skipped.
+            probe = values if values.ctx.device_type == "gpu" else squares_of_rows(values)
+            groups.setdefault((probe.ctx, probe.dtype), []).append(probe)
         most = 200  # That MXNet's operator takes.
         chunks = [g[i : i + most] for g in groups.values() for i in range(0, len(g), most)]
         flags = [mx.nd.multi_all_finite(*chunk, num_arrays=len(chunk)) for chunk in chunks]
