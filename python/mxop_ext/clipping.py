@@ -14,7 +14,7 @@ from mxnet.ndarray import NDArray
 
 from ._mpi.exchange import Exchange
 from .gluon._arrays import squares_of_rows, stored_values
-from .gluon._loss_scale import loss_scaler_of, unscaling_factor
+from .gluon._loss_scale import skips_overflows, unscaling_factor
 from .gluon._parameters import ranks_among, ranks_of
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def clip_global_norm(params: Parameters, max_norm: float) -> float:
     with mx.autograd.pause():
         norm = math.sqrt(_over_ranks(trained, ranks_among(chosen, _CALLER), float(max_norm)))
         if not math.isfinite(norm):
-            if not any(loss_scaler_of(param._trainer) for param in trained):  # AMP skips the step.
+            if not any(skips_overflows(param._trainer) for param in trained):
                 warnings.warn(f"{_CALLER}: the norm is {norm}, so nothing is clipped", stacklevel=2)
         elif norm > max_norm:
             for grad in (grad for param in trained for grad in param.list_grad()):
@@ -109,10 +109,18 @@ def _squared_norm(params: Sequence[mx.gluon.Parameter]) -> float:
     total = 0.0
     for (trainer, contexts), grads in by_trainer.items():
         squares = _squares([grad for copies in grads for grad in copies]).reshape(-1, contexts)
-        if contexts > 1 and not _are_summed(grads, squares):
+        if contexts > 1 and not (_may_have_summed(trainer) and _are_summed(grads, squares)):
             squares = _squares([_sum_of(copies) for copies in grads])[:, None]
         total += float(squares[:, 0].sum()) * unscaling_factor(trainer) ** 2
     return total
+
+
+def _may_have_summed(trainer: mx.gluon.Trainer | None) -> bool:
+    """False for a trainer whose store has not been used yet, or sums only while it updates."""
+    trainer = getattr(trainer, "_summing", trainer)
+    if trainer is None or trainer._kvstore_params["kvstore"] is None:
+        return True
+    return trainer._kv_initialized and not trainer._update_on_kvstore
 
 
 def _are_summed(grads: Sequence[Sequence[NDArray]], squares: np.ndarray[Any, Any]) -> bool:

@@ -58,6 +58,16 @@ def test_copies_and_notes_survive(tmp_path):
     assert names(tmp_path / "save-000002") == names(tmp_path / "save-000003")
 
 
+def test_a_run_that_starts_from_links_spares_their_target(tmp_path):
+    milestone, folder = tmp_path / "milestone", tmp_path / "run"
+    save(milestone, 1)
+    folder.mkdir()
+    for name in names(milestone):
+        (folder / name).symlink_to(milestone / name)
+    save(folder, 2)
+    assert (load(milestone), load(folder)) == (1, 2)
+
+
 def test_a_save_replaces_one_of_format_1(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     save(tmp_path, 1)

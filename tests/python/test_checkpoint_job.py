@@ -1,10 +1,13 @@
 """Checkpoints of a whole job: the head's other parameters, a backbone, and new classes."""
 
 import contextlib
+import copy
+import functools
 
 import mxnet as mx
 import numpy as np
 import pytest
+from mxnet import lr_scheduler as schedules
 from mxnet.contrib import amp
 from mxnet.gluon import nn
 
@@ -47,7 +50,7 @@ class Job:
         self.params = groups[0] + groups[1]
         kind = gluon.Trainer if split else mx.gluon.Trainer
         self.trainers = [
-            kind({param.name: param for param in group}, optimizer[0], dict(optimizer[1]))
+            kind({param.name: param for param in group}, optimizer[0], copy.deepcopy(optimizer[1]))
             for group in (groups if apart else [self.params])
         ]
         if scales_loss:  # As amp.init_trainer, which wants amp.init to have changed the process.
@@ -96,7 +99,7 @@ class Job:
 
 
 def class_margins(classes, **options):
-    return gluon.ClassMarginFace(np.random.default_rng().uniform(0, 0.5, classes), **options)
+    return gluon.ClassMarginFace(np.arange(classes) / 50, **options)
 
 
 HALF = {"dtype": "float16", "optimizer": ("sgd", {"momentum": 0.9, "multi_precision": True})}
@@ -105,6 +108,7 @@ JOBS = {
     "curricular-hybridized": {"head": gluon.CurricularFace, "hybridize": True},
     "class-margins": {"head": class_margins},
     "two-trainers": {"apart": True, "optimizer": ("nadam", {})},
+    "lars": {"optimizer": ("lars", {"momentum": 0.9, "lr_scheduler": schedules.PolyScheduler(9)})},
     "two-contexts": {"contexts": TWO},
     "two-contexts-sampled": {"contexts": TWO, "sample_rate": 0.5, "apart": True},
     "devices-sampled": {"contexts": TWO, "split": True, "sample_rate": 0.5},
@@ -121,6 +125,78 @@ def test_two_calls_resume_a_job_bit_for_bit(options, tmp_path):
     # Before its first step, a loaded job saves all that it was given.
     Job(**options).load(tmp_path).save(tmp_path)
     assert Job(**options).load(tmp_path).train(2, 3).values() == expected
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        schedules.CosineScheduler(2, final_lr=1e-3),
+        schedules.FactorScheduler(1, 0.5),
+        schedules.MultiFactorScheduler([1, 4], 0.5),
+    ],
+    ids=lambda schedule: type(schedule).__name__,
+)
+def test_a_schedule_goes_on_past_its_end_and_goes_back(schedule, tmp_path):
+    options = {"optimizer": ("sgd", {"lr_scheduler": schedule})}
+    job = Job(**options).train(0, 1, 2).save(tmp_path)
+    expected = job.train(3, 4).values()
+    for resumed in (Job(**options), job):
+        assert resumed.load(tmp_path).train(3, 4).values() == expected
+
+
+def reloaded(make, folder, call):
+    """Trains a backbone, and returns its values a step later, without and with a load."""
+
+    def step(net, trainer):
+        with mx.autograd.record():
+            loss = call(net, trainer.optimizer.num_update)
+        loss.backward()
+        trainer.step(1)
+        return [param._reduce().asnumpy() for param in net.collect_params().values()]
+
+    head, nets = gluon.ArcFace(CLASSES, in_units=DIM), [make(), make()]
+    for block in (head, *nets):
+        block.initialize(mx.init.Normal())
+    jobs = [(n, mx.gluon.Trainer(n.collect_params(), "sgd", {"momentum": 0.9})) for n in nets]
+    step(*jobs[0])
+    save_checkpoint(folder, head, jobs[0][1], backbone=nets[0])
+    load_checkpoint(folder, None, jobs[1][1], backbone=nets[1])
+    return [step(*job) for job in jobs]
+
+
+def test_backbones_of_other_kinds_and_without_a_head(tmp_path):
+    def graph():
+        data = mx.sym.var("data")
+        return nn.SymbolBlock(nn.Dense(2)(nn.Dense(2)(data)), data)
+
+    def scalar():
+        net = nn.Block()
+        net.gain = net.params.get("gain_weight", shape=())
+        return net
+
+    sparse = functools.partial(mx.gluon.contrib.nn.SparseEmbedding, 4, 2)
+    np.testing.assert_equal(*reloaded(graph, tmp_path, lambda net, _: net(mx.nd.ones((1, 2)))))
+    np.testing.assert_equal(*reloaded(sparse, tmp_path, lambda net, n: net(mx.nd.array([n]))))
+    with mx.np_shape(), mx.util.np_array():
+        saved, loaded = scalar(), scalar()
+        head = gluon.ArcFace(CLASSES, in_units=DIM)
+        for block in (saved, loaded, head):
+            block.initialize()
+        mx.np.array(3.0).copyto(saved.gain.data())
+        save_checkpoint(tmp_path, head, None, backbone=saved)
+        load_checkpoint(tmp_path, head, backbone=loaded)
+        assert loaded.gain.data().item() == 3
+
+
+def test_one_of_a_trainers_two_like_parameters_is_not_mistaken_for_the_other(tmp_path):
+    job = Job().train(0)
+    layers = [nn.Dense(1, in_units=1, use_bias=False) for _ in range(2)]
+    for layer in layers:
+        layer.initialize()
+    both, last = (mx.gluon.Trainer([n.weight for n in layers[i:]], "sgd") for i in range(2))
+    save_checkpoint(tmp_path, job.head, [*job.trainers, both], backbone=job.net)
+    with pytest.raises(CheckpointError, match="trainer.dense_weight#1, which this job lacks"):
+        load_checkpoint(tmp_path, job.head, [*job.trainers, last], backbone=job.net)
 
 
 def test_a_statistic_is_saved_after_its_queued_move(tmp_path):
@@ -174,6 +250,11 @@ def test_other_contexts_get_the_first_ones_statistics(tmp_path):
 def test_what_is_left_out_is_told(tmp_path):
     with pytest.warns(UserWarning, match="does not hold the head's running_mean, running_std"):
         load_checkpoint(FORMAT_1, gluon.AdaFace(CLASSES))
+    Job(class_margins).train(0).save(tmp_path)
+    head = gluon.ClassMarginFace([0.5] * CLASSES)
+    with pytest.warns(UserWarning, match="margins gets the saved values"):
+        load_checkpoint(tmp_path, head)
+    np.testing.assert_array_equal(head.margins.data().asnumpy(), np.float32(np.arange(7) / 50))
     job = Job(apart=True).train(0)
     with pytest.warns(UserWarning, match="has another trainer, whose state is not saved"):
         save_checkpoint(tmp_path, job.head, job.trainers[1], backbone=job.net)
@@ -194,7 +275,7 @@ def test_a_job_that_does_not_fit_is_left_as_it_was(tmp_path):
     for folder, net, message in [
         (FORMAT_1, job.net, "was saved without backbone="),
         ("damaged", job.net, "parameters.npz is corrupted"),
-        ("good", shorter, "holds backbone.3.weight, backbone.3.bias, which the backbone lacks"),
+        ("good", shorter, "holds backbone.3.weight, backbone.3.bias, which this job lacks"),
         ("good", longer, "does not hold backbone.4.weight, backbone.4.bias"),
         ("good", wider, r"holds backbone.3.weight float32\[3, 8\], but .* is float32\[4, 0\]"),
     ]:
@@ -244,7 +325,6 @@ def test_new_classes(options, tmp_path):
     # The second array of SGD's state is the float32 copy of the weight.
     np.testing.assert_array_equal(state, [0 * own, own if "dtype" in options else 0 * own])
     if margins is not None:
-        margins[:CLASSES] = saved.head.margins.data().asnumpy()
         np.testing.assert_array_equal(live.head.margins.data().asnumpy(), margins)
     live.train(2).values()
 

@@ -164,3 +164,19 @@ def test_gluons_own_trainer_tests_a_sampled_gradient_without_making_it_dense(ove
     assert max(seen) == 10  # One number for each sampled class.
     assert np.array_equal(head.weight.data().asnumpy(), before) == overflows
     assert trainer._amp_loss_scaler._next_loss_scale == 2 ** (16 - overflows)
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_a_whole_head_on_two_contexts_with_the_same_batch(overflows):
+    head = gluon.ArcFace(5, in_units=4)
+    head.initialize(ctx=TWO)
+    trainer = scale_losses_of(mx.gluon.Trainer(head.collect_params(), "sgd"))
+    with mx.autograd.record():
+        losses = [head(mx.nd.ones((1, 4), c), mx.nd.zeros(1, c)) for c in TWO]
+    mx.autograd.backward(losses, [mx.nd.full(1, np.inf if overflows else 1, c) for c in TWO])
+    before = dense(head.weight.data(TWO[1]))
+    if not overflows:
+        expected = 2 * norm_of([dense(head.weight.grad(TWO[0]))])
+        assert clip_global_norm(head.collect_params(), 1) == pytest.approx(expected, rel=1e-6)
+    trainer.step(1)
+    assert np.array_equal(dense(head.weight.data(TWO[1])), before) == overflows

@@ -66,6 +66,8 @@ def _discard_all_but_current(folder: Path, saves: set[int]) -> bool:
         return False
     for save in saves - {current}:
         subfolder = files.save_folder(folder, save)
+        if subfolder.is_symlink():  # To another checkpoint, from which this one was started.
+            continue
         with contextlib.suppress(OSError):
             for name in filter(files.OWN_FILE.fullmatch, os.listdir(subfolder)):
                 (subfolder / name).unlink()

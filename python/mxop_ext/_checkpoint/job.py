@@ -37,10 +37,13 @@ class Job:
     """
 
     def __init__(
-        self, caller: str, head: mx.gluon.Block, trainer: Trainers, backbone: mx.gluon.Block | None
+        self, caller: str, head: Any, trainer: Trainers, backbone: mx.gluon.Block | None
     ) -> None:
         self.caller, self.has_backbone = caller, backbone is not None
-        self.pieces, self.rows, self.sub_centers = _layout(caller, head)
+        is_headless = head is None and backbone is not None and caller == "load_checkpoint"
+        self.pieces, self.rows, self.sub_centers = (
+            ([], 0, 1) if is_headless else _layout(caller, head)
+        )
         self.is_split = isinstance(head, MarginSoftmaxLoss) and head._centres.is_split
         self.trainers = _as_trainers(caller, trainer)
         self._trainer_of = {p: trainer for trainer in self.trainers for p in trainer._params}
@@ -161,8 +164,13 @@ def _named(block: Any) -> list[tuple[str, mx.gluon.Parameter]]:
     if not isinstance(block, mx.gluon.Block):
         return []
     placed = block._collect_params_with_prefix()
-    named = [(name, p) for name, p in placed.items() if isinstance(p, mx.gluon.Parameter)]
-    known = set(placed.values())
+    blocks: list[mx.gluon.Block] = []
+    block.apply(blocks.append)
+    # A SymbolBlock's places are its parameters' own names.
+    graphs = [child for child in blocks if isinstance(child, mx.gluon.SymbolBlock)]
+    unplaced = {param for graph in graphs for param in graph.params.values()}
+    named = [(name, param) for name, param in placed.items() if param not in unplaced]
+    known = {param for _, param in named}
     others = [param for param in block.collect_params().values() if param not in known]
     return named + _named_in_order(others, prefix="")
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
+import numpy as np
 
 from .._mpi.errors import CheckpointError
 from .._mpi.exchange import Exchange
@@ -45,7 +46,7 @@ class Checkpoint:
 
 def load_checkpoint(
     folder: str | os.PathLike[str],
-    head: mx.gluon.Block,
+    head: mx.gluon.Block | None,
     trainer: Trainers = None,
     *,
     backbone: mx.gluon.Block | None = None,
@@ -60,7 +61,8 @@ def load_checkpoint(
 
     Args:
         folder: What was passed to :func:`save_checkpoint`. Another job may be saving to it.
-        head: Any head, split or not, or another block with a ``weight``.
+        head: Any head, split or not, or another block with a ``weight``. None loads only the
+            backbone.
         trainer: A trainer or a list of them, with the kinds of optimiser that were saved. Each
             keeps its own learning rate and other settings. None loads the values alone.
         backbone: Also loads this block, and any other parameter that a trainer has. Their shapes
@@ -107,6 +109,7 @@ def load_checkpoint(
                 raise
     if exchange.rank == 0:
         _warn_of_gaps(folder, manifest, job)
+        _warn_of_constants(job, updates)
     with mx.autograd.pause():
         while updates:  # Each one's memory is let go as soon as it is in place.
             updates.pop(0).install()
@@ -126,7 +129,7 @@ def _current_saves(exchange: Exchange, folder: Path) -> list[int | None]:
 def _read(
     exchange: Exchange, folder: Path, job: Job, allow_new_classes: bool
 ) -> tuple[files.Manifest, bytes, list[restore.Update]]:
-    own_rows = range(job.pieces[0][1].start, job.pieces[-1][1].stop)
+    own_rows = range(job.pieces[0][1].start, job.pieces[-1][1].stop) if job.pieces else range(0)
     with stage(exchange, "reading") as agreement, files.Reader(folder, own_rows) as reader:
         agreement.same["the checkpoint's checksum"] = zlib.crc32(repr(reader.manifest).encode())
         restore.require_fit(reader, job, allow_new_classes)
@@ -151,3 +154,17 @@ def _warn_of_gaps(folder: Path, manifest: files.Manifest, job: Job) -> None:
             f"{job.caller}: {folder} holds a backbone too, which is loaded only with backbone=",
             stacklevel=3,
         )
+
+
+def _warn_of_constants(job: Job, updates: list[restore.Update]) -> None:
+    """A constant, such as the classes' margins, is also a setting, which may have been changed."""
+    for update in updates:
+        if isinstance(update.param, mx.gluon.Constant) and update.values:
+            saved = np.atleast_1d(update.values[0].asnumpy())
+            own = np.atleast_1d(update.param.value.asnumpy())[: len(saved)]
+            if not np.array_equal(saved, own.astype(saved.dtype)):
+                warnings.warn(
+                    f"{job.caller}: {update.param.name} gets the saved values, in place of those "
+                    "that it was made with. To keep those, set them after the load",
+                    stacklevel=3,
+                )

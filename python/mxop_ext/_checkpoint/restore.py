@@ -54,7 +54,13 @@ class Update:
 
 def require_fit(reader: Reader, job: Job, allow_new_classes: bool) -> None:
     """Raises unless the centres, and the names of the other parameters, are the job's."""
+    if job.pieces:
+        _require_same_centres(reader, job, allow_new_classes)
+    if job.has_backbone:
+        _require_same_names(reader, job)
 
+
+def _require_same_centres(reader: Reader, job: Job, allow_new_classes: bool) -> None:
     def text(rows: int, each: int, width: int, dtype: str) -> str:
         return f"{rows // each} classes with sub_centers={each}, in_units={width}, dtype={dtype}"
 
@@ -71,17 +77,23 @@ def require_fit(reader: Reader, job: Job, allow_new_classes: bool) -> None:
         )
     if only_grew and weight._data is None and not weight._deferred_init:
         raise CheckpointError("the new classes need centres: call the head's initialize() first")
-    if not job.has_backbone:
-        return
+
+
+def _require_same_names(reader: Reader, job: Job) -> None:
+    folder, manifest = reader.folder, reader.manifest
     if not manifest.has_backbone:
         raise CheckpointError(f"{folder} was saved without backbone=, so it holds none")
     missing = [name for name in job.parameters if name not in manifest.parameters]
     if missing := [name for name in missing if not name.startswith(OF_HEAD)]:
         raise CheckpointError(f"{folder} does not hold {_listed(missing)}")
-    # Without a trainer, or with only the backbone's, nobody asks for a trainer's other parameters.
+    # A trainer's other parameters may be left out, but not some of a kind: they are only numbered.
+    kinds = (
+        "backbone.",
+        *(name.rpartition("#")[0] + "#" for name in job.parameters if "#" in name),
+    )
     surplus = [name for name in manifest.parameters if name not in job.parameters]
-    if surplus := [name for name in surplus if name.startswith("backbone.")]:
-        raise CheckpointError(f"{folder} holds {_listed(surplus)}, which the backbone lacks")
+    if surplus := [name for name in surplus if name.startswith(kinds)]:
+        raise CheckpointError(f"{folder} holds {_listed(surplus)}, which this job lacks")
 
 
 def read_centres(reader: Reader, job: Job, weight: mx.gluon.Parameter, rows: range) -> Update:

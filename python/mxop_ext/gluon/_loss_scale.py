@@ -14,7 +14,7 @@ from typing import Any
 import mxnet as mx
 
 from ._arrays import squares_of_rows, stored_values
-from ._parameters import ranks_among
+from ._parameters import makes_own_store, ranks_among
 
 
 def loss_scaler_of(trainer: mx.gluon.Trainer | None) -> Any:
@@ -25,8 +25,18 @@ def loss_scaler_of(trainer: mx.gluon.Trainer | None) -> Any:
 def take_over_overflow_test(trainer: mx.gluon.Trainer | None) -> None:
     """Replaces the test of the trainer's scaler, if it has one."""
     scaler = loss_scaler_of(trainer)
-    if scaler is not None and "has_overflow" not in vars(scaler):
-        scaler.has_overflow = functools.partial(_has_overflow, scaler)
+    if trainer is None or scaler is None or "has_overflow" in vars(scaler):
+        return
+    scaler.has_overflow = functools.partial(_has_overflow, scaler)
+    # On several contexts Gluon would let the store update, which it does before the test.
+    is_open = trainer._kvstore_params["update_on_kvstore"] is None and not trainer._kv_initialized
+    if is_open and makes_own_store(trainer) and not trainer._contains_sparse_weight:
+        trainer._kvstore_params["update_on_kvstore"] = False
+
+
+def skips_overflows(trainer: mx.gluon.Trainer | None) -> bool:
+    """Returns whether the trainer leaves out a step whose gradients are not finite."""
+    return trainer is not None and bool(loss_scaler_of(trainer)) and not trainer._update_on_kvstore
 
 
 def unscaling_factor(trainer: mx.gluon.Trainer | None) -> float:

@@ -6,6 +6,8 @@ MXNet's own interface only pickles the states of all parameters at once, so this
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -13,8 +15,11 @@ import mxnet as mx
 import numpy as np
 
 from ._loss_scale import loss_scaler_of
+from ._parameters import makes_own_store
 
 _LOSS_SCALE = ("_loss_scale", "_next_loss_scale", "_unskipped")  # Of AMP's LossScaler.
+_MOVING = ("m_schedule", "cur_lr", "last_lr")  # What Nadam and LARS keep outside their states.
+_DECAYS_DONE = ("count", "cur_step_ind")  # Of FactorScheduler and MultiFactorScheduler.
 
 
 def named_arrays(state: Any, name: str = "state") -> dict[str, mx.nd.NDArray]:
@@ -33,7 +38,7 @@ def map_arrays(state: Any, function: Callable[[str, Any], Any], name: str = "sta
 
 def require_state_in_reach(caller: str, trainer: mx.gluon.Trainer) -> None:
     """Raises if the optimiser's state is in a store that this process cannot read and replace."""
-    if _makes_own_store(trainer) or trainer._kvstore_params["update_on_kvstore"] is False:
+    if makes_own_store(trainer) or trainer._kvstore_params["update_on_kvstore"] is False:
         return
     if not trainer._kv_initialized and all(param._data is not None for param in trainer._params):
         trainer._init_kvstore()  # Some kinds of store cannot update.
@@ -55,7 +60,7 @@ def require_state_in_reach(caller: str, trainer: mx.gluon.Trainer) -> None:
 def require_settable(caller: str, param: mx.gluon.Parameter) -> None:
     """Raises if a store that cannot be made anew holds the parameter, and would undo a change."""
     trainer = param._trainer
-    if trainer is None or not trainer._update_on_kvstore or _makes_own_store(trainer):
+    if trainer is None or not trainer._update_on_kvstore or makes_own_store(trainer):
         return
     if param not in trainer._params_to_init:
         raise ValueError(
@@ -73,15 +78,18 @@ def set_values(
     rows that have changed, from the first on, as they were before they were rounded to its type.
     """
     trainer = param._trainer
-    if trainer is not None and trainer._update_on_kvstore and _makes_own_store(trainer):
+    if trainer is not None and trainer._update_on_kvstore and makes_own_store(trainer):
         # The store has a copy of each weight, so Gluon drops it now, with every state in it.
         trainer._updaters[0].states = trainer._kvstore._updater.states
         trainer._reset_kvstore()
         _hand_states_to_next_store(trainer)
     given = [value.as_np_ndarray() if mx.is_np_array() else value for value in values]
-    param._load_init(given[0], None)
-    for value, copy in zip(given[1:], param._data[1:]):
-        value.copyto(copy)
+    is_scalar = given[0].ndim == 0  # Which set_data cannot index.
+    if param._data is None or not is_scalar:
+        param._load_init(given[0], None)
+    if is_scalar or len(given) > 1:
+        for value, copy in zip(itertools.cycle(given), param._data):
+            value.copyto(copy)
     _refresh_master_copy(param, values[0] if exact is None else exact)
 
 
@@ -102,11 +110,6 @@ def _refresh_master_copy(param: mx.gluon.Parameter, rows: mx.nd.NDArray) -> None
     for updater in trainer._updaters:
         if (master := named_arrays(updater.states.get(index)).get(name)) is not None:
             rows.copyto(master.as_nd_ndarray()[: len(rows)])
-
-
-def _makes_own_store(trainer: mx.gluon.Trainer) -> bool:
-    store = trainer._kvstore_params["kvstore"]
-    return store is None or (isinstance(store, str) and "dist" not in store)
 
 
 def _hand_states_to_next_store(trainer: mx.gluon.Trainer) -> None:
@@ -155,14 +158,21 @@ class OptimizerState:
             "updates": int(max(counts, default=0)) if has_state else None,
             "num_update": int(self._optimizer.num_update),
         }
-        if isinstance(self._optimizer, mx.optimizer.Nadam):
-            result["m_schedule"] = float(self._optimizer.m_schedule)
+        for name in filter(vars(self._optimizer).__contains__, _MOVING):
+            value = getattr(self._optimizer, name)
+            result[name] = None if value is None else float(value)
+        schedule = self._optimizer.lr_scheduler
+        for name in _DECAYS_DONE:
+            if isinstance(getattr(schedule, name, None), int):
+                result["schedule"] = [name, int(getattr(schedule, name)), float(schedule.base_lr)]
         if self._scaler is not None:
             result["loss_scale"] = [getattr(self._scaler, name) for name in _LOSS_SCALE]
         return result
 
     def fresh(self, weight: mx.nd.NDArray) -> Any:
         """Returns a new state for a weight, without installing it."""
+        if self._param._stype != "default":  # Its state is then sparse too, and updated lazily.
+            weight = weight.tostype(self._param._stype)
         return self._optimizer.create_state_multi_precision(self._index, weight)
 
     def replace(self, state: Any, counters: dict[str, Any] | None) -> None:
@@ -188,10 +198,20 @@ class OptimizerState:
         self._optimizer.num_update = counters["num_update"]
         if not self._param._differentiable and counters["num_update"] > 0:
             self._keep_out_of_store()
-        if "m_schedule" in counters:
-            self._optimizer.m_schedule = counters["m_schedule"]
+        vars(self._optimizer).update({name: counters[name] for name in counters.keys() & _MOVING})
+        self._move_schedule(counters)
         for name, value in zip(_LOSS_SCALE, counters.get("loss_scale", ()) if self._scaler else ()):
             setattr(self._scaler, name, value)
+
+    def _move_schedule(self, counters: dict[str, Any]) -> None:
+        """MXNet's schedules remember their last rate, and count on being asked at every step."""
+        schedule = self._optimizer.lr_scheduler
+        if counters["num_update"] > getattr(schedule, "max_update", math.inf):
+            schedule(schedule.max_update)  # Past its end, it only repeats that rate.
+        if "schedule" in counters:
+            name, done, rate = counters["schedule"]
+            if getattr(schedule, name, done) > done:  # It catches up by itself, but not back.
+                vars(schedule).update({name: done, "base_lr": rate})
 
     def _keep_out_of_store(self) -> None:
         """A trainer's first step makes all copies equal. For a resumed one, that is long past."""

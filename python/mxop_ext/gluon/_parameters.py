@@ -84,3 +84,9 @@ def ranks_among(parameters: Iterable[mx.gluon.Parameter], caller: str) -> list[E
     """Returns a conversation for each group of ranks over which some of them are split."""
     by_link = {ranks.link: ranks for ranks in map(ranks_of, parameters) if ranks is not None}
     return [dataclasses.replace(ranks, caller=caller) for ranks in by_link.values()]
+
+
+def makes_own_store(trainer: mx.gluon.Trainer) -> bool:
+    """Returns whether the trainer's kvstore, if any, is neither distributed nor the user's."""
+    store = trainer._kvstore_params["kvstore"]
+    return store is None or (isinstance(store, str) and "dist" not in store)

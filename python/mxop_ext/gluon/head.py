@@ -304,6 +304,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
     def forward(self, data: Any, label: Any, sample_weight: Any = None) -> Any:
         """Runs one graph if all centres are in one weight and in use, and else shard by shard."""
         centres = self._centres
+        take_over_overflow_test(centres.shards[0].weight._trainer)
         if isinstance(data, mx.sym.Symbol):
             self._trace("scale", "margin", possible=centres.sample_rate == 1)
             if label is None:  # As MXNet makes one for an operator.
@@ -360,7 +361,6 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
     def _forward_over_shards(self, data: Any, label: Any, sample_weight: Any) -> Any:
         centres, ignore_label = self._centres, self._options["ignore_label"]
         self._last_backward.require_finished()
-        take_over_overflow_test(centres.weights[0]._trainer)
         whole = WholeBatch(
             centres,
             f"calling head {self._tag}",
