@@ -14,6 +14,8 @@ from typing import Any
 import mxnet as mx
 
 KEY = "class_range"
+# MXNet 2.0 has none. The heads do not work there, but the package must import.
+_ParameterDict: Any = getattr(mx.gluon, "ParameterDict", object)
 
 
 class ClassRange:
@@ -53,7 +55,7 @@ class ClassRange:
         return {}
 
 
-class ShardParameters(mx.gluon.ParameterDict):
+class ShardParameters(_ParameterDict):
     """A sharded head's ``collect_params()``, whose ``save`` and ``load`` do the same."""
 
     def __init__(self, params: mx.gluon.ParameterDict, class_range: ClassRange) -> None:
