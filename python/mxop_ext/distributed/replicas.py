@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._mpi.exchange import Exchange
+from .._mpi.initializer import ShardInitializer
 from .._mpi.link import DEFAULT_TIMEOUT
 from ..gluon._arrays import settled_values
-from ..gluon._parameters import rank_shards
+from ..gluon._parameters import rank_shards, ranks_of
 
 if TYPE_CHECKING:
     Parameters = Union[mx.gluon.ParameterDict, Iterable[mx.gluon.Parameter]]
@@ -88,19 +89,21 @@ def _replicated(
     arrays_of: Callable[[mx.gluon.Parameter], list[mx.nd.NDArray]],
 ) -> list[mx.nd.NDArray]:
     """Returns each array once: one that is listed twice must not be summed twice."""
-    shards = {
+    # An NDArray does not know its parameter. A copy of a shard keeps only its initializer.
+    owners = {
         id(array): weight
         for weight in rank_shards()
-        for array in (weight, *(weight._data or ()), *(weight._grad or ()))
+        for array in (*(weight._data or ()), *(weight._grad or ()))
     }
     arrays = {}
     for item in _flattened(caller, params, type(params).__name__):
-        if shard := shards.get(id(item)):
+        is_parameter = isinstance(item, mx.gluon.Parameter)
+        param = item if is_parameter else owners.get(id(item))
+        if param is not None and (ranks_of(param) or isinstance(param.init, ShardInitializer)):
             raise ValueError(
-                f"{caller}: params must be the same parameters on every rank, got {shard.name}, "
+                f"{caller}: params must be the same parameters on every rank, got {param.name}, "
                 "which is a shard of the class centres"
             )
-        is_parameter = isinstance(item, mx.gluon.Parameter)
         for array in arrays_of(item) if is_parameter else [item]:
             if array.stype != "default":
                 raise ValueError(

@@ -1,5 +1,6 @@
 """Sums, clipping and AMP's loss scale over ranks."""
 
+import copy
 import os
 from unittest import mock
 
@@ -90,8 +91,11 @@ def check_a_modules_arrays():
     np.testing.assert_array_equal(module._exec_group.param_arrays[0][1].asnumpy(), 1)
     for grad in module._exec_group.grad_arrays[0]:
         np.testing.assert_array_equal(grad.asnumpy(), ALL_RANKS)
+    shard = sharded(problem(1)[1]).weight
     with raises(ValueError, "which is a shard of the class centres"):
-        sum_gradients([sharded(problem(1)[1]).weight.grad()])
+        sum_gradients([shard.grad()])
+    with raises(ValueError, "which is a shard of the class centres"):
+        broadcast_parameters([copy.deepcopy(shard)])
 
 
 @mock.patch.object(exchange, "_MESSAGE_BYTES", 8192)
