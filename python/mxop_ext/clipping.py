@@ -83,8 +83,6 @@ def _over_ranks(
 ) -> float:
     """Returns the squared norm, with the same bits on every rank."""
     copied = [param for param in params if ranks_of(param) is None]
-    if not exchanges:
-        return _squared_norm(copied)
     of_shards = 0.0
     for exchange in exchanges:
         shards = [p for p in params if (ranks := ranks_of(p)) and ranks.link is exchange.link]
@@ -108,11 +106,18 @@ def _squared_norm(params: Sequence[mx.gluon.Parameter]) -> float:
         by_trainer.setdefault((param._trainer, len(param.list_ctx())), []).append(param.list_grad())
     total = 0.0
     for (trainer, contexts), grads in by_trainer.items():
+        total += _squares_of_sums(trainer, grads, contexts).sum() * unscaling_factor(trainer) ** 2
+    return float(total)
+
+
+def _squares_of_sums(
+    trainer: mx.gluon.Trainer | None, grads: Sequence[Sequence[NDArray]], contexts: int
+) -> np.ndarray[Any, Any]:
+    if contexts == 1 or _may_have_summed(trainer):
         squares = _squares([grad for copies in grads for grad in copies]).reshape(-1, contexts)
-        if contexts > 1 and not (_may_have_summed(trainer) and _are_summed(grads, squares)):
-            squares = _squares([_sum_of(copies) for copies in grads])[:, None]
-        total += float(squares[:, 0].sum()) * unscaling_factor(trainer) ** 2
-    return total
+        if contexts == 1 or _are_summed(grads, squares):
+            return squares[:, 0]
+    return _squares([_sum_of(copies) for copies in grads])
 
 
 def _may_have_summed(trainer: mx.gluon.Trainer | None) -> bool:

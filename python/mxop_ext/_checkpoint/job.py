@@ -37,12 +37,17 @@ class Job:
     """
 
     def __init__(
-        self, caller: str, head: Any, trainer: Trainers, backbone: mx.gluon.Block | None
+        self,
+        caller: str,
+        head: Any,
+        trainer: Trainers,
+        backbone: mx.gluon.Block | None,
+        *,
+        needs_head: bool = True,
     ) -> None:
         self.caller, self.has_backbone = caller, backbone is not None
-        is_headless = head is None and backbone is not None and caller == "load_checkpoint"
         self.pieces, self.rows, self.sub_centers = (
-            ([], 0, 1) if is_headless else _layout(caller, head)
+            ([], 0, 1) if head is None and not needs_head else _layout(caller, head)
         )
         self.is_split = isinstance(head, MarginSoftmaxLoss) and head._centres.is_split
         self.trainers = _as_trainers(caller, trainer)

@@ -90,7 +90,7 @@ def load_checkpoint(
     exchange = exchange_of("load_checkpoint", head, comm, timeout)
     with stage(exchange, exchange.caller):
         folder = as_path(exchange.caller, folder)
-        job = Job(exchange.caller, head, trainer, backbone)
+        job = Job(exchange.caller, head, trainer, backbone, needs_head=backbone is None)
         for param in job.all_parameters:
             require_settable(exchange.caller, param)
 

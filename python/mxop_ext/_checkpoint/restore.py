@@ -110,7 +110,7 @@ def read_centres(reader: Reader, job: Job, weight: mx.gluon.Parameter, rows: ran
     def read(index: int, out: NDArray | None = None) -> NDArray:
         column = manifest.columns[index]
         if out is None:
-            out = mx.nd.empty((len(saved_rows), *column.row_shape), mx.cpu(), _in_mxnet(column))
+            out = mx.nd.empty((len(saved_rows), *column.row_shape), mx.cpu(), column.stored_type)
         for offset, piece in reader.rows(index, saved_rows):
             out[offset : offset + len(piece)]._sync_copyfrom(piece)
         return out
@@ -224,10 +224,6 @@ def _overlaid(whole: NDArray, first: NDArray | None) -> NDArray:
         return _overlaid(whole.tostype("default"), first.tostype("default")).tostype(whole.stype)
     first.copyto(whole[: len(first)])
     return whole
-
-
-def _in_mxnet(column: files.Column) -> Any:
-    return files.BFLOAT16 if column.dtype == "bfloat16" else column.dtype
 
 
 def _to_mxnet(array: np.ndarray[Any, Any]) -> NDArray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import numbers
 import os
 import warnings
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
-import numpy as np
 from numpy.typing import NDArray
 
 from .._mpi.errors import CheckpointError
@@ -204,17 +204,14 @@ def _entries(
     job: Job, arrays: dict[str, NDArray[Any]], exchange: Exchange
 ) -> dict[str, ParameterEntry]:
     def copies(name: str, rank: int) -> int:
-        count = 0
-        while files.value_name(name, rank, count) in arrays:
-            count += 1
-        return count
+        return next(n for n in itertools.count() if files.value_name(name, rank, n) not in arrays)
 
     entries = {}
     for name, param in job.parameters.items():
-        counts, state = [copies(name, rank) for rank in range(exchange.size)], job.state_of(param)
+        counts = (copies(name, rank) for rank in range(exchange.size))
+        state = job.state_of(param)
         entries[name] = ParameterEntry(
-            counts if np.all(counts) else counts[:1] * bool(counts[0]),
-            state.counters() if state else None,
+            list(itertools.takewhile(bool, counts)), state.counters() if state else None
         )
     return entries
 

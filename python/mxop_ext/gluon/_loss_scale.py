@@ -49,13 +49,11 @@ def unscaling_factor(trainer: mx.gluon.Trainer | None) -> float:
 
 def _has_overflow(scaler: Any, params: Sequence[mx.gluon.Parameter]) -> bool:
     """Decides, and has the scaler's own method adjust the scale to that decision."""
-    test_finite = functools.partial(_all_finite, [p for p in params if p._grad is not None])
-    finite = None
+    trained, finite = [param for param in params if param._grad is not None], True
     for exchange in ranks_among(params, "Trainer.step"):
         with exchange.together("testing for an overflow") as agreement:
-            agreement.mine = test_finite() if finite is None else finite
+            agreement.mine = finite and _all_finite(trained)
         finite = all(agreement.all)
-    finite = test_finite() if finite is None else finite
     verdict = mx.nd.full(1, 0 if finite else float("inf"), mx.cpu())
     return bool(type(scaler).has_overflow(scaler, [types.SimpleNamespace(_grad=[verdict])]))
 

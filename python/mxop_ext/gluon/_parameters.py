@@ -81,9 +81,10 @@ def rank_shards() -> list[mx.gluon.Parameter]:
 
 
 def ranks_among(parameters: Iterable[mx.gluon.Parameter], caller: str) -> list[Exchange]:
-    """Returns a conversation for each group of ranks over which some of them are split."""
+    """Returns a conversation for each group of ranks that splits some, or this process's own."""
     by_link = {ranks.link: ranks for ranks in map(ranks_of, parameters) if ranks is not None}
-    return [dataclasses.replace(ranks, caller=caller) for ranks in by_link.values()]
+    groups = [dataclasses.replace(ranks, caller=caller) for ranks in by_link.values()]
+    return groups or [Exchange(caller)]
 
 
 def makes_own_store(trainer: mx.gluon.Trainer) -> bool:
