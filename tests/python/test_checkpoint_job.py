@@ -188,6 +188,23 @@ def test_backbones_of_other_kinds_and_without_a_head(tmp_path):
         assert loaded.gain.data().item() == 3
 
 
+def test_a_sparse_state_is_loaded_with_every_row(tmp_path):
+    """MXNet's optimisers index it as a dense array, so a missing row is read out of bounds."""
+    head, net = gluon.ArcFace(CLASSES, in_units=DIM), mx.gluon.contrib.nn.SparseEmbedding(4, 2)
+    for block in (head, net):
+        block.initialize()
+    trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"momentum": 0.9})
+    with mx.autograd.record():
+        loss = net(mx.nd.zeros(1))
+    loss.backward()
+    trainer.step(1)
+    save_checkpoint(tmp_path, head, trainer, backbone=net)
+    load_checkpoint(tmp_path, head, trainer, backbone=net)
+    momentum = OptimizerState(trainer, net.weight).arrays()["state"]
+    assert momentum.indices.asnumpy().tolist() == [0, 1, 2, 3]
+    np.testing.assert_allclose(momentum.asnumpy(), [[-0.01] * 2, *[[0, 0]] * 3], rtol=1e-6)
+
+
 def test_one_of_a_trainers_two_like_parameters_is_not_mistaken_for_the_other(tmp_path):
     job = Job().train(0)
     layers = [nn.Dense(1, in_units=1, use_bias=False) for _ in range(2)]

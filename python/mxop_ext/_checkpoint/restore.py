@@ -211,7 +211,7 @@ def _filled(nest: Any, read: Callable[[str, NDArray | None], NDArray], name: str
     def fill(part: str, array: NDArray) -> NDArray:
         if array.stype == "default":
             return read(part, array)
-        return read(part, None).tostype(array.stype)
+        return _stored_as(read(part, None), array.stype)
 
     return map_arrays(nest, fill, name)
 
@@ -221,9 +221,18 @@ def _overlaid(whole: NDArray, first: NDArray | None) -> NDArray:
     if first is None:
         return whole
     if whole.stype != "default":
-        return _overlaid(whole.tostype("default"), first.tostype("default")).tostype(whole.stype)
+        dense = _overlaid(whole.tostype("default"), first.tostype("default"))
+        return _stored_as(dense, whole.stype)
     first.copyto(whole[: len(first)])
     return whole
+
+
+def _stored_as(dense: NDArray, stype: str) -> NDArray:
+    """As ``tostype``, but keeps rows of zeros: optimisers index a row-sparse state as if dense."""
+    if stype != "row_sparse":
+        return dense.tostype(stype)
+    rows = mx.nd.arange(len(dense), ctx=dense.ctx, dtype="int64")
+    return mx.nd.sparse.row_sparse_array((dense, rows), dense.shape, dense.ctx, dense.dtype)
 
 
 def _to_mxnet(array: np.ndarray[Any, Any]) -> NDArray:
