@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from ._invoke import Array, invoke, kind_of
+import mxnet as mx
+
+from ._invoke import Array, invoke, kind_of, operator_function
 
 Fallback = Literal["monotone", "linear", "easy", "none", "clip"]
 MarginGradient = Literal["exact", "straight"]
@@ -133,6 +135,14 @@ def split_margins(m2: Any, m3: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return inputs, options
 
 
+def new_seed(like: Any) -> Any:
+    """Returns the seed of one call's draws: one int32 of that array's kind, on its device."""
+    # Not mx.sym.random.randint, which fails after amp.init.
+    draw = operator_function("_random_randint", kind_of(like) or mx.sym.Symbol)
+    place = {"ctx": like.ctx} if isinstance(like, mx.nd.NDArray) else {}
+    return draw(low=0, high=2**31 - 1, shape=(1,), dtype="int32", **place)
+
+
 def margin_softmax_loss(
     data: Array,
     weight: Array | None = None,
@@ -154,6 +164,7 @@ def margin_softmax_loss(
     hard_above: Array | None = None,
     hard_shift: Array | None = None,
     reduction: Reduction = "none",
+    gradient_samples: int | None = None,
     name: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """Returns each sample's cross-entropy under a margin softmax, of shape (N,).
@@ -190,6 +201,9 @@ def margin_softmax_loss(
         hard_shift: Such an array too. Neither gets a gradient.
         reduction: "sum" returns the sum of the losses, and "mean" their mean over the rows that are
             not ignored, or 0 if there are none.
+        gradient_samples: With a number k, the gradient in training mode is an unbiased estimate:
+            another class enters a row's with probability ``min(1, k * its share of those classes)``.
+            The loss stays exact. The draws follow ``mx.random.seed``.
         name: The name of the symbol.
 
     Example:
@@ -200,13 +214,15 @@ def margin_softmax_loss(
         >>> print(f"{loss.asscalar():.1f} {pred.asscalar():.0f}")
         35.2 1
     """
-    arrays, margins = split_margins(m2, m3)
+    arrays, options = split_margins(m2, m3)
     inputs = {"data": data, "weight": weight, "label": label, **arrays}
     if (hard_above is None) != (hard_shift is None):
         raise TypeError("mxop_margin_softmax_loss: hard_above and hard_shift go together, got one")
     if hard_above is not None:
         inputs.update(hard_above=hard_above, hard_shift=hard_shift)
-        margins["use_hard_negatives"] = True
+        options["use_hard_negatives"] = True
+    if gradient_samples is not None:
+        inputs["seed"], options["gradient_samples"] = new_seed(data), gradient_samples
     return invoke(
         "mxop_margin_softmax_loss",
         inputs,
@@ -223,5 +239,5 @@ def margin_softmax_loss(
         margin_gradient=margin_gradient,
         interclass_threshold=interclass_threshold,
         reduction=reduction,
-        **margins,
+        **options,
     )

@@ -34,11 +34,14 @@ class Operator {
     return *this;
   }
 
-  // An input that exists only while `flag` is set. Without it, its Array is absent.
-  template <class Owner>
-  Operator& Input(std::string name, std::string doc, bool Owner::* flag) {
+  // An input that exists only while `flag`, a bool or an optional, is set. Without it, its Array is
+  // absent.
+  template <class Flag, class Owner>
+  Operator& Input(std::string name, std::string doc, Flag Owner::* flag) {
     Input(std::move(name), std::move(doc));
-    spec_.inputs.back().is_given = [flag](const std::any& options) { return Typed(options).*flag; };
+    spec_.inputs.back().is_given = [flag](const std::any& options) {
+      return static_cast<bool>(Typed(options).*flag);
+    };
     return *this;
   }
 

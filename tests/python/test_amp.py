@@ -42,6 +42,7 @@ for hybridize in (False, True):
         mxop_ext.gluon.ArcFace(5, reduction="mean"),
         mxop_ext.gluon.AdaFace(5),
         mxop_ext.gluon.CurricularFace(5),
+        mxop_ext.gluon.CosFace(5, gradient_samples=2),
         mxop_ext.gluon.ClassMarginFace([0.1, 0.2, 0.3, 0.4, 0.5]),
     ):
         head.initialize(mx.init.Constant(weight))
@@ -89,6 +90,7 @@ GRAPHS = {
 HEADS = {
     "ArcFace": lambda: gluon.ArcFace(4, reduction="mean"),
     "AdaFace": lambda: gluon.AdaFace(4),
+    "sampled": lambda: gluon.CosFace(4, gradient_samples=1),
     "MagFace": lambda: gluon.MagFace(4, l_a=0.5),
     "CurricularFace": lambda: gluon.CurricularFace(4),
     "ElasticFace": lambda: gluon.ElasticFace(4),

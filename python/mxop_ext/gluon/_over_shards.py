@@ -15,15 +15,23 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from .._invoke import invoke, operator_function
-from ..margin import split_margins
+from ..margin import new_seed, split_margins
 from ._arrays import scaled_cosines
 from ._centres import Centres, Shard
 from ._checks import require_sparse_gradient
-from ._sampling import gather, select_classes
+from ._sampling import gather, sample_size, select_classes
 from ._whole_batch import WholeBatch
 
 _SHARD_OPTIONS = ("scale", "sub_centers", "precision", "interclass_threshold", "return_pred")
-_MERGE_OPTIONS = ("scale", "m1", "fallback", "margin_gradient", "label_smoothing", "ignore_label")
+_MERGE_OPTIONS = (
+    "scale",
+    "m1",
+    "fallback",
+    "margin_gradient",
+    "label_smoothing",
+    "ignore_label",
+    "gradient_samples",
+)
 _BEST_COSINE, _PRED, _SUMS = 0, 1, 6  # Among the outputs of _mxop_shard.
 
 
@@ -73,7 +81,9 @@ def losses(
     `options` are those of ``margin_softmax_loss``. Arrays among them have all rows.
     """
     with centres.exchange.together("summarizing") as agreement:
-        found = [_summarize(centres, shard, batch, options) for shard in centres.shards]
+        # With one seed for all, shards draw what a single weight would.
+        seed = None if options["gradient_samples"] is None else new_seed(batch.data)
+        found = [_summarize(centres, shard, batch, options, seed) for shard in centres.shards]
         sums = batch.stack([findings.sums for findings in found])
         if centres.exchange.link:
             sums.wait_to_read()
@@ -147,7 +157,7 @@ def _merge_best(batch: WholeBatch, found: list[tuple[NDArray, NDArray]]) -> Any:
 
 
 def _summarize(
-    centres: Centres, shard: Shard, batch: WholeBatch, options: dict[str, Any]
+    centres: Centres, shard: Shard, batch: WholeBatch, options: dict[str, Any], seed: NDArray | None
 ) -> _Findings:
     context, classes_in_use = batch.context_of(shard), len(shard.classes)
     settings = {name: options[name] for name in _SHARD_OPTIONS}
@@ -156,6 +166,9 @@ def _summarize(
     if options["hard_above"] is not None:
         inputs.update({name: options[name].detach() for name in ("hard_above", "hard_shift")})
         settings["use_hard_negatives"] = True
+    if seed is not None:
+        inputs["seed"] = seed
+        settings.update(_draw_settings(centres, shard, options))
     if centres.gathers_now:
         require_sparse_gradient(centres.owner, shard.weight, mx.autograd.is_recording())
         inputs["rows"], inputs["label"] = select_classes(
@@ -182,6 +195,16 @@ def _summarize(
             pred = rows / centres.sub_centers + shard.classes.start
         columns = [mx.nd.expand_dims(array, axis=1) for array in (cosine, pred)]
     return _Findings(classes_in_use, sums, *columns)
+
+
+def _draw_settings(centres: Centres, shard: Shard, options: dict[str, Any]) -> dict[str, int]:
+    # A batch with very many labels makes a sample larger, which biases no draw.
+    in_use = sum(sample_size(size, centres.sample_rate) for size in centres.sizes)
+    return {
+        "gradient_samples": options["gradient_samples"],
+        "smoothed_classes": in_use if options["label_smoothing"] else 0,
+        "draw_stream": shard.classes.start if centres.gathers_now else 0,
+    }
 
 
 def _run_graph(shard: Shard, inputs: dict[str, NDArray], settings: dict[str, Any]) -> list[NDArray]:

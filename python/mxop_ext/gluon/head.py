@@ -46,6 +46,7 @@ _USUAL = {
     "interclass_threshold": None,
     "margin_gradient": "exact",
     "reduction": "none",
+    "gradient_samples": None,
 }
 
 
@@ -76,6 +77,8 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         reduction: "sum" adds up the weighted losses, and "mean" divides that by the number of rows
             that are not ignored. Both are over all devices and ranks.
         return_pred: Also returns the best class in use, without the margin.
+        gradient_samples: Makes the gradient in training mode an unbiased estimate from about this
+            many other classes for each row at most, on all shards together. The loss stays exact.
         sample_rate: Below 1, a training step uses the batch's own classes, and others drawn
             uniformly up to this share of each shard. The weight's gradient is then row-sparse.
         devices: Contexts of this process over which the classes are split. One may be named twice.
@@ -127,6 +130,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         ignore_label: int = -1,
         reduction: Reduction = "none",
         return_pred: bool = False,
+        gradient_samples: int | None = None,
         sample_rate: float = 1.0,
         devices: Sequence[mx.Context] | None = None,
         comm: Any = None,
@@ -166,6 +170,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
                 "ignore_label": ignore_label,
                 "reduction": reduction,
                 "return_pred": return_pred,
+                "gradient_samples": gradient_samples,
             }
             _check_options(self._options)
             self._register_parameters()

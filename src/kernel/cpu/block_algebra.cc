@@ -12,8 +12,8 @@ void CopyColumnMajor(const Matrix<T> source, const Matrix<T> target, const Updat
   constexpr Index kBand = 32;
   for (Index band = 0; band < target.rows; band += kBand) {
     const Index band_rows = std::min(kBand, target.rows - band);
-    ForEachVector<T>(target.cols, [=](Index col, Index width) __attribute__((always_inline)) {
-      ForEachVector<T>(band_rows, [=](Index row, Index height) __attribute__((always_inline)) {
+    ForEachVector<T>(target.cols, [=](Index col, Index width) MXOP_INLINE_LAMBDA {
+      ForEachVector<T>(band_rows, [=](Index row, Index height) MXOP_INLINE_LAMBDA {
         Vec<T> square[kLanes<T>];
         LoadTransposed(&source(band + row, col), source.col_stride, width, height, square);
         MXOP_UNROLL
@@ -37,7 +37,7 @@ void BackSubstitute(const Matrix<T> u, const Matrix<T> z) {
   for (Index i = 0; i < u.rows; ++i) inverse_diagonal[i] = 1 / u(i, i);
   constexpr int kVectors = 4;  // Independent chains of FMAs.
   Index col = 0;
-  const auto solve = [&](auto vectors, Index count) __attribute__((always_inline)) {
+  const auto solve = [&](auto vectors, Index count) MXOP_INLINE_LAMBDA {
     constexpr int kWidth = vectors;
     for (Index i = u.rows - 1; i >= 0; --i) {
       Vec<T> sums[kWidth];

@@ -49,7 +49,7 @@ void PackColumnMajor(const Matrix<T>& matrix, T* buffer) {
     const Index width = std::min<Index>(kLanes<T>, matrix.cols - col);
     const T* source = &matrix(0, col);
     T* panel = buffer + col / kPanelWidth<T> * kPanelWidth<T> * rows + col % kPanelWidth<T>;
-    ForEachVector<T>(rows, [=](Index row, Index count) __attribute__((always_inline)) {
+    ForEachVector<T>(rows, [=](Index row, Index count) MXOP_INLINE_LAMBDA {
       Vec<T> square[kLanes<T>];
       LoadTransposed(source + row, stride, width, count, square);
       MXOP_UNROLL

@@ -32,14 +32,13 @@ MXOP_INLINE void MultiplyBlock(const Matrix<V>& a, const Matrix<V>& b, const Mat
 template <class T>
 void LaneAlgebra<T>::Gather(const T* source, Index stride, Index count, const Lanes& staging) {
   Vec<T>* const elements = staging.data;
-  const auto gather = [&](Index matrices) __attribute__((always_inline)) {
-    ForEachVector<T>(staging.rows * staging.cols,
-                     [=](Index i, Index n) __attribute__((always_inline)) {
-                       Vec<T> square[kLanes<T>];
-                       LoadTransposed(source + i, stride, matrices, n, square);
-                       MXOP_UNROLL
-                       for (int j = 0; j < kLanes<T>; ++j) elements[i + j] = square[j];
-                     });
+  const auto gather = [&](Index matrices) MXOP_INLINE_LAMBDA {
+    ForEachVector<T>(staging.rows * staging.cols, [=](Index i, Index n) MXOP_INLINE_LAMBDA {
+      Vec<T> square[kLanes<T>];
+      LoadTransposed(source + i, stride, matrices, n, square);
+      MXOP_UNROLL
+      for (int j = 0; j < kLanes<T>; ++j) elements[i + j] = square[j];
+    });
   };
   count == kLanes<T> ? gather(kLanes<T>) : gather(count);  // The first has no branches.
 }
@@ -47,20 +46,19 @@ void LaneAlgebra<T>::Gather(const T* source, Index stride, Index count, const La
 template <class T>
 void LaneAlgebra<T>::Scatter(const Lanes& staging, T* target, Index stride, Index count, bool add) {
   const Vec<T>* const elements = staging.data;
-  const auto scatter = [&](Index matrices, bool adding) __attribute__((always_inline)) {
-    ForEachVector<T>(staging.rows * staging.cols,
-                     [=](Index i, Index n) __attribute__((always_inline)) {
-                       Vec<T> square[kLanes<T>];
-                       MXOP_UNROLL
-                       for (int j = 0; j < kLanes<T>; ++j) square[j] = elements[i + j];
-                       Transpose(square);
-                       MXOP_UNROLL
-                       for (int lane = 0; lane < kLanes<T>; ++lane) {
-                         if (lane >= matrices) break;
-                         T* place = target + lane * stride + i;
-                         Store(place, adding ? Load(place, n) + square[lane] : square[lane], n);
-                       }
-                     });
+  const auto scatter = [&](Index matrices, bool adding) MXOP_INLINE_LAMBDA {
+    ForEachVector<T>(staging.rows * staging.cols, [=](Index i, Index n) MXOP_INLINE_LAMBDA {
+      Vec<T> square[kLanes<T>];
+      MXOP_UNROLL
+      for (int j = 0; j < kLanes<T>; ++j) square[j] = elements[i + j];
+      Transpose(square);
+      MXOP_UNROLL
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (lane >= matrices) break;
+        T* place = target + lane * stride + i;
+        Store(place, adding ? Load(place, n) + square[lane] : square[lane], n);
+      }
+    });
   };
   count == kLanes<T> && !add ? scatter(kLanes<T>, false) : scatter(count, add);
 }

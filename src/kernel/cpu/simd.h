@@ -37,6 +37,9 @@ inline constexpr int kLanes = MXOP_VECTOR_BYTES / sizeof(T);
 // The element type of a vector.
 template <class V>
 using Lane = std::decay_t<decltype(std::declval<V>()[0])>;
+// A vector with as many lanes as one of another type.
+template <class T, int kCount>
+using ShortVec = typename VectorType<T, kCount * sizeof(T)>::Aligned;
 // The integer as wide as T. A comparison gives a vector of these: -1 for true, 0 for false.
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
@@ -65,6 +68,26 @@ MXOP_INLINE Vec<T> Load(const T* source) {
 template <class T>
 MXOP_INLINE void Store(T* target, Vec<T> value) {
   *reinterpret_cast<typename VectorType<T, MXOP_VECTOR_BYTES>::Unaligned*>(target) = value;
+}
+
+template <int kCount, class T>
+MXOP_INLINE ShortVec<T, kCount> LoadShort(const T* source) {
+  return *reinterpret_cast<const typename VectorType<T, kCount * sizeof(T)>::Unaligned*>(source);
+}
+
+// Lane i is source[place(i)]. The instruction for this is slower on many CPUs.
+template <int kCount, class T, class Place>
+MXOP_INLINE ShortVec<T, kCount> Gather(const T* source, Place place) {
+  ShortVec<T, kCount> values{};
+  MXOP_UNROLL
+  for (int lane = 0; lane < kCount; ++lane) values[lane] = source[place(lane)];
+  return values;
+}
+
+// Each lane in another type.
+template <class To, class V>
+MXOP_INLINE ShortVec<To, sizeof(V) / sizeof(Lane<V>)> Convert(V value) {
+  return __builtin_convertvector(value, ShortVec<To, sizeof(V) / sizeof(Lane<V>)>);
 }
 
 // Reads only the first `count` >= 0 elements. The other lanes are zero.
@@ -100,6 +123,9 @@ MXOP_INLINE void Store(T* target, Vec<T> value, Index count) {
   for (int lane = 0; lane < count; ++lane) target[lane] = value[lane];
 #endif
 }
+
+// With its input, a result this large would not stay in a last-level cache anyway.
+inline constexpr Index kStreamedBytes = 16 << 20;
 
 // Writes past the caches, which saves reading the line first. `target` must be aligned to a vector,
 // and the thread must call FinishStreaming before another one reads it.

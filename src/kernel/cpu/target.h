@@ -32,5 +32,6 @@
 
 // For the small functions whose arguments must stay in registers.
 #define MXOP_INLINE inline __attribute__((always_inline))
+#define MXOP_INLINE_LAMBDA __attribute__((always_inline))
 // For loops over an array of vectors that must stay in registers.
 #define MXOP_UNROLL _Pragma("GCC unroll 16")

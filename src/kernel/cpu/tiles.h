@@ -106,7 +106,7 @@ __attribute__((noinline)) void MultiplyTiles(const Strip<In, T>& strip) {
     Vec<T> sums[kRows][kVectors] = {};
     const In* a = strip.a;
     const In* b = panel;
-    const auto step = [&]() __attribute__((always_inline)) {
+    const auto step = [&]() MXOP_INLINE_LAMBDA {
       Vec<In> right[kVectors];
       MXOP_UNROLL
       for (int v = 0; v < kVectors; ++v) right[v] = Load(b + v * kLanes<T>);

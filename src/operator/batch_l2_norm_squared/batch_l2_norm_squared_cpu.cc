@@ -69,8 +69,6 @@ MXOP_INLINE void StreamScaled(T* target, const T* source, T factor, Index size) 
 
 template <class T>
 void Run(const SquaredNormBackward<cpu, T>& job, const Device& device) {
-  // With its input, a gradient this large would not stay in a last-level cache anyway.
-  constexpr Index kStreamedBytes = 16 << 20;
   if (!job.x_grad.wanted()) return;
   const Matrix<T> x = AsMatrix(job.x), x_grad = AsMatrix(job.x_grad.tensor);
   const bool add = job.x_grad.adds();

@@ -47,13 +47,15 @@ void StartRows(const MarginSoftmaxBackward<gpu, T>& job, const Scratch<T>& scrat
 
 // A warp takes one centre. It also starts that centre's gradient with its radial part, to which
 // cuBLAS then adds. `products` may be scratch.cosine_grads itself.
-template <class T, bool kHasRule>
+template <bool kHasRule, bool kDraws, class T>
 void DifferentiateChunk(const MarginSoftmaxBackward<gpu, T>& job, const Matrix<T>& products,
                         const Chunk<T>& chunk, const Scratch<T>& scratch, const Device& device) {
   const T scale = job.options.scale, hidden = kHidden<T>, filter_above = job.options.filter_above();
+  const T smoothing_floor = job.options.smoothing_floor();
   ForEach<Warp>(device, products.rows, [=] __device__(Warp warp, Index i) {
     const Index centre = chunk.first + i;
     const T inverse_length = job.inverse_lengths.dptr_[centre];
+    const std::uint32_t centre_key = kDraws ? job.Keys().OfCentre(centre) : 0;
     T radial = 0;
     SpreadPacks<T>(warp, products.cols, [&](Index first, Index) {
       const RowFactors<T>& rows = scratch.factors;
@@ -71,8 +73,13 @@ void DifferentiateChunk(const MarginSoftmaxBackward<gpu, T>& job, const Matrix<T
         const NegativeRule<T> rule{filter_above, hard_above[s], hard_shift[s]};
         const T value = kHasRule ? rule.Value(cosine) : cosine;
         const T slope = kHasRule ? rule.Slope(cosine) : 1;
-        const T grad =
-            counts ? slope * (factor[s] * std::exp((value - top[s]) * scale) + uniform[s]) : 0;
+        T term = std::exp((value - top[s]) * scale), smoothing = 1;
+        if (kDraws) {
+          const T u = static_cast<T>(Ticket(rows.key[first + s], centre_key)) * T{kTicketUnit};
+          term = Drawn(term, rows.floor[first + s], u);
+          smoothing = Drawn(smoothing, smoothing_floor, u);
+        }
+        const T grad = counts ? slope * (factor[s] * term + uniform[s] * smoothing) : 0;
         radial += grad * cosine;
         pack[s] = grad * inverse_length;
       }
@@ -151,6 +158,8 @@ void Run(const MarginSoftmaxBackward<gpu, T>& job, const Device& device) {
   RequireValid(device, scratch.targets, job);
   const Matrix<T> kept = KeptProducts<T>(
       job.kept_cosines.dptr_, job.KeptCentres(Fetch(device, job.kept_centres.dptr_)), batch);
+  const bool draws =
+      job.seed && static_cast<Pairs>(Fetch(device, job.kept_centres.dptr_ + 1)) == Pairs::kDrawn;
 
   StartRows(job, scratch, device);
   if (!job.data_grad.wanted() && !job.weight_grad.wanted()) return;
@@ -169,8 +178,10 @@ void Run(const MarginSoftmaxBackward<gpu, T>& job, const Device& device) {
       HideFartherCentres(device, products, job.inverse_lengths.dptr_ + first,
                          job.options.sub_centers);
     }
-    const auto differentiate = job.options.has_negative_rule() ? DifferentiateChunk<T, true>
-                                                               : DifferentiateChunk<T, false>;
+    const auto differentiate = draws ? DifferentiateChunk<true, true, T>
+                               : job.options.has_negative_rule()
+                                   ? DifferentiateChunk<true, false, T>
+                                   : DifferentiateChunk<false, false, T>;
     differentiate(job, products, chunk, scratch, device);
     const Factor<T> grads =
         scratch.round_grads(device, scratch.cosine_grads.Block(0, 0, count, batch));

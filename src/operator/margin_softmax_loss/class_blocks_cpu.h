@@ -43,13 +43,18 @@ class ClassBlocks {
 
   int threads() const { return threads_; }
   Index largest() const { return std::min(size_, centres_); }
+  Index count() const { return CeilDiv(centres_, size_); }
+
+  // The centres of a block. Past the last one there are none.
+  Range operator[](Index block) const {
+    return {std::min(block * size_, centres_), std::min((block + 1) * size_, centres_)};
+  }
 
   // Calls body(centres, next) for the blocks of one thread. `next` is the block after, if any.
   template <class Body>
   void ForEach(int thread, const Body& body) const {
-    const Index stride = threads_ * size_;
-    for (Index first = thread * size_; first < centres_; first += stride) {
-      body(BlockAt(first), BlockAt(first + stride));
+    for (Index block = thread; block < count(); block += threads_) {
+      body((*this)[block], (*this)[block + threads_]);
     }
   }
 
@@ -57,13 +62,11 @@ class ClassBlocks {
   // At 512 dimensions a block of float32 weights takes 192 KiB, and stays in L2 between its uses.
   // bfloat16 pairs the centres, so twice as many keep the data's product as deep: that is 13%
   // faster at batch 512 on a Zen 5.
-  static Index CentresFor(Precision precision) {
+  static constexpr Index CentresFor(Precision precision) {
     return (precision == Precision::kBfloat16 ? 32 : 16) * kTileRows;
   }
-
-  Range BlockAt(Index first) const {
-    return {std::min(first, centres_), std::min(first + size_, centres_)};
-  }
+  // Whole classes fill more than half of that.
+  static_assert(CentresFor(Precision::kFloat32) >= 2 * kLeastCentresInRun);
 
   Index centres_, size_;
   int threads_;
@@ -73,6 +76,48 @@ class ClassBlocks {
 template <class T>
 Index VectorBatch(Index batch) {
   return RoundUp(batch, kLanes<T>);
+}
+
+// Reads, from an array over the batch, the elements for a vector of pairs whose rows start at
+// `first`.
+template <class T>
+struct AdjacentRows {
+  Index first;
+
+  template <class Element>
+  MXOP_INLINE auto operator()(const Element* array) const {
+    return LoadShort<kLanes<T>>(array + first);
+  }
+};
+
+// The NegativeRule of each row of a padded batch.
+template <class T>
+struct RowRules {
+  RowRules(const MarginSoftmaxOptions& options, const T* hard_above, const T* hard_shift)
+      : filter_above(options.filter_above()), hard_above(hard_above), hard_shift(hard_shift) {}
+
+  template <class OfRows>
+  MXOP_INLINE NegativeRule<Vec<T>> Of(const OfRows& of_rows) const {
+    return {Splat(filter_above), of_rows(hard_above), of_rows(hard_shift)};
+  }
+
+  template <bool kHasRule, class OfRows>
+  MXOP_INLINE Vec<T> Values(Vec<T> cosines, const OfRows& of_rows) const {
+    return kHasRule ? Of(of_rows).Value(cosines) : cosines;
+  }
+
+  T filter_above;
+  const T *hard_above, *hard_shift;
+};
+
+// One key of draws.h for each lane of a Vec<T>.
+template <class T>
+using Keys = ShortVec<std::uint32_t, kLanes<T>>;
+
+// As signed integers, which convert to floats in one instruction.
+template <class U>
+MXOP_INLINE auto Tickets(U row_keys, U centre_keys) {
+  return Convert<std::int32_t>(Ticket(row_keys, centre_keys));
 }
 
 // The kept cosines as a matrix of `centres` rows.

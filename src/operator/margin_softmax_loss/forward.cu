@@ -184,7 +184,7 @@ void Run(const MarginSoftmaxForward<gpu, T>& job, const Device& device) {
   FinishRows(job, scratch, device);
   if (job.reduces()) Reduce(job, scratch.rows, device);
   ForEach<Thread>(device, 1, [=] __device__(Thread, Index) {
-    job.kept_centres.Put(0, static_cast<int>(kept.rows));
+    job.PutKept(kept.rows, job.draws ? Pairs::kDrawn : Pairs::kAll);
   });
   RequireValid(device, scratch.targets, job);
 }

@@ -1,75 +1,12 @@
-#include "kernel/cpu/exp.h"
-#include "operator/margin_softmax_loss/class_blocks_cpu.h"
+#include "operator/margin_softmax_loss/lister_cpu.h"
+#include "operator/margin_softmax_loss/tally_cpu.h"
 #include "operator/margin_softmax_loss/target_angle_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 namespace {
 
-// One thread's findings among its centres so far, for each sample.
-template <class T>
-struct Tally {
-  Tally(Arena& arena, Index batch)
-      : batch(batch),
-        others(arena.Take<OtherClasses>(batch)),
-        top_cosine(arena.Take<T>(batch)),
-        best_cosine(arena.Take<T>(batch)),
-        best_centre(arena.Take<Bits<T>>(batch)) {}
-
-  void Reset() const {
-    std::fill_n(others, batch, OtherClasses{});
-    std::fill_n(top_cosine, batch, kBelowAllCosines);
-    std::fill_n(best_cosine, batch, kBelowAllCosines);
-    std::fill_n(best_centre, batch, -1);
-  }
-
-  Index batch;
-  OtherClasses* others;
-  T* top_cosine;   // That of `others`, in vectors.
-  T* best_cosine;  // Unlike top_cosine, this includes the target. NaN once a cosine was NaN.
-  Bits<T>* best_centre;
-};
-
-template <class T>
-void TallyBestCentre(const Matrix<T>& cosines, Index first_centre, const Tally<T>& tally) {
-  for (Index n = 0; n < cosines.cols; n += kLanes<T>) {
-    Vec<T> best = Load(tally.best_cosine + n);
-    Mask<T> best_centre = Load(tally.best_centre + n);
-    for (Index i = 0; i < cosines.rows; ++i) {
-      const Vec<T> cosine = Load(cosines.Row(i) + n);
-      const Mask<T> better = (cosine > best) | (cosine != cosine);
-      best = better ? cosine : best;
-      best_centre = better ? Splat<Bits<T>>(first_centre + i) : best_centre;
-    }
-    Store(tally.best_cosine + n, best);
-    Store(tally.best_centre + n, best_centre);
-  }
-}
-
-// A block's sums are short enough for T. The sums over the blocks are kept in double.
-template <class T>
-void TallyOthers(const Matrix<T>& cosines, double scale, const Tally<T>& tally) {
-  const T narrow_scale = scale;
-  for (Index n = 0; n < cosines.cols; n += kLanes<T>) {
-    Vec<T> top = Load(tally.top_cosine + n), exp_sum{}, cosine_sum{};
-    for (Index i = 0; i < cosines.rows; ++i) top = Max(Load(cosines.Row(i) + n), top);
-    for (Index i = 0; i < cosines.rows; ++i) {
-      const Vec<T> cosine = Load(cosines.Row(i) + n);
-      exp_sum += Exp((cosine - top) * narrow_scale);
-      cosine_sum += cosine == kHidden<T> ? Vec<T>{} : cosine;
-    }
-    Store(tally.top_cosine + n, top);
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      OtherClasses& total = tally.others[n + lane];
-      if (top[lane] != total.top_cosine) total.Merge({top[lane]}, scale);
-      total.exp_sum += exp_sum[lane];
-      total.cosine_sum += cosine_sum[lane];
-    }
-  }
-}
-
 template <class T>
 struct BlockScratch {
-  Tally<T> tally;
   Matrix<T> cosines;  // For a block that is not kept.
   T* inverse_lengths;
   WideRows<T> weight;
@@ -84,6 +21,8 @@ struct Scratch {
   T* packed_directions;
   std::vector<RowScratch<T>> row_threads;
   std::vector<BlockScratch<T>> block_threads;
+  std::vector<Tally<T>> tallies;
+  typename Lister<T>::Scratch lister;
 };
 
 template <class T>
@@ -95,44 +34,51 @@ class Forward {
         dim_(job.data.cols),
         sub_centers_(job.options.sub_centers),
         wants_pred_(job.options.return_pred && job.pred.request != Request::kSkip),
-        kept_(KeptCosines<T>(job.kept_cosines.data(), job.KeptCentres(), batch_)),
+        lists_(job.draws && job.kept_cosines.wanted() &&
+               PairListWords(job.options, batch_, job.weight.rows) > 0),
+        kept_(KeptCosines<T>(job.kept_cosines.data(), lists_ ? 0 : job.KeptCentres(), batch_)),
         targets_(ReadTargets(job)),
         blocks_(job, device),
-        scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })) {}
+        scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })),
+        rules_(job.options, scratch_.hard_above, scratch_.hard_shift) {}
 
   void Run() {
     ParallelFor(scratch_.row_threads.size(), batch_,
                 [&](Index n, int thread) { StartRow(n, scratch_.row_threads[thread]); });
-    Fill(scratch_.directions.Rows(batch_, scratch_.directions.rows - batch_), T{0});
+    for (Index n = batch_; n < scratch_.directions.rows; ++n) {
+      Fill(scratch_.directions.Rows(n, 1), T{0});
+      scratch_.hard_above[n] = scratch_.hard_shift[n] = 0;
+    }
     directions_ = scratch_.block_threads[0].gemm.Pack(scratch_.directions.Transposed(),
                                                       scratch_.packed_directions);
-    Parallel(blocks_.threads(), [&](int thread) {
-      [[maybe_unused]] const FlushDenormals flush;
-      const BlockScratch<T>& own = scratch_.block_threads[thread];
-      own.tally.Reset();
-      blocks_.ForEach(thread, [&](Range centres, Range next) { RunBlock(centres, next, own); });
-    });
+    if (lists_) lister_.emplace(job_, blocks_, rules_, scratch_.tallies, scratch_.lister);
+    job_.options.has_negative_rule() ? RunBlocks<true>() : RunBlocks<false>();
     for (Index n = 0; n < batch_; ++n) FinishRow(n);
     if (job_.reduces()) Reduce();
-    job_.kept_centres.Put(0, kept_.rows);
+    const bool has_list = lister_ && !lister_->has_overflowed();
+    job_.PutKept(kept_.rows, has_list ? Pairs::kListed : job_.draws ? Pairs::kDrawn : Pairs::kAll);
   }
 
  private:
   Scratch<T> Layout(Arena& arena, const Device& device) const {
     const Index padded = VectorBatch<T>(batch_), block = blocks_.largest();
-    return {arena.Take<RowSummary>(batch_),
-            arena.Take<T>(batch_),
-            arena.Take<T>(batch_),
-            arena.TakeMatrix<T>(padded, dim_),
-            arena.Take<T>(PackedSize<T>(dim_, padded)),
-            TakeRowScratch<T>(arena, job_, device),
-            ForEachThread(arena, blocks_.threads(), [&](Arena& own) {
-              return BlockScratch<T>{{own, padded},
-                                     own.TakeMatrix<T>(block, padded),
-                                     own.Take<T>(block),
-                                     {own, job_.weight, block},
-                                     {own, job_.options.precision, device.isa, block, dim_}};
-            })};
+    return {
+        arena.Take<RowSummary>(batch_),
+        arena.Take<T>(padded),
+        arena.Take<T>(padded),
+        arena.TakeMatrix<T>(padded, dim_),
+        arena.Take<T>(PackedSize<T>(dim_, padded)),
+        TakeRowScratch<T>(arena, job_, device),
+        ForEachThread(arena, blocks_.threads(),
+                      [&](Arena& own) {
+                        return BlockScratch<T>{
+                            own.TakeMatrix<T>(block, padded),
+                            own.Take<T>(block),
+                            {own, job_.weight, block},
+                            {own, job_.options.precision, device.isa, block, dim_}};
+                      }),
+        ForEachThread(arena, blocks_.threads(), [&](Arena& own) { return Tally<T>(own, padded); }),
+        {arena, blocks_, lists_ ? padded : 0}};
   }
 
   void StartRow(Index n, const RowScratch<T>& own) const {
@@ -144,7 +90,28 @@ class Forward {
     scratch_.hard_shift[n] = row.hard_shift;
   }
 
-  void RunBlock(Range centres, Range next, const BlockScratch<T>& own) const {
+  template <bool kHasRule>
+  void RunBlocks() {
+    for (const Tally<T>& tally : scratch_.tallies) tally.Reset();
+    std::vector<Index> next_blocks(blocks_.threads());
+    std::iota(next_blocks.begin(), next_blocks.end(), 0);
+    do {
+      Parallel(blocks_.threads(), [&](int thread) {
+        [[maybe_unused]] const FlushDenormals flush;
+        for (Index& next = next_blocks[thread]; next < blocks_.count();) {
+          const Index block = std::exchange(next, next + blocks_.threads());
+          const Matrix<T> cosines = MakeBlock(blocks_[block], blocks_[next], thread);
+          scratch_.tallies[thread].template AddOthers<kHasRule>(cosines, rules_,
+                                                                job_.options.scale);
+          if (lister_ && !lister_->template AddBlock<kHasRule>(thread, block, cosines)) break;
+        }
+      });
+    } while (lister_ && lister_->template MakeRoom<kHasRule>());
+  }
+
+  // Returns the cosines of the other classes.
+  Matrix<T> MakeBlock(Range centres, Range next, int thread) const {
+    const BlockScratch<T>& own = scratch_.block_threads[thread];
     const Matrix<T> weight = own.weight.Read(centres);
     const Matrix<T> cosines =
         centres.end <= kept_.rows ? RowsOf(kept_, centres) : own.cosines.Rows(0, centres.size());
@@ -154,23 +121,9 @@ class Forward {
       job_.inverse_lengths.Put(centres.begin + i, own.inverse_lengths[i]);
     }
     MakeCosines(cosines, own.inverse_lengths, sub_centers_);
-    if (wants_pred_) TallyBestCentre(cosines, centres.begin, own.tally);
+    if (wants_pred_) scratch_.tallies[thread].AddBest(cosines, centres.begin);
     HideTargets(cosines, centres, targets_, sub_centers_);
-    TallyOthers(job_.options.has_negative_rule() ? WithRule(cosines, own) : cosines,
-                job_.options.scale, own.tally);
-  }
-
-  // In the thread's own buffer, since the backward pass needs the kept cosines as they are.
-  Matrix<T> WithRule(const Matrix<T>& cosines, const BlockScratch<T>& own) const {
-    const Matrix<T> values = own.cosines.Rows(0, cosines.rows);
-    const Vec<T> filter_above = Splat<T>(job_.options.filter_above());
-    for (Index n = 0; n < cosines.cols; n += kLanes<T>) {
-      const NegativeRule<Vec<T>> rule{filter_above, Load(scratch_.hard_above + n, batch_ - n),
-                                      Load(scratch_.hard_shift + n, batch_ - n)};
-      for (Index i = 0; i < cosines.rows; ++i)
-        Store(&values(i, n), rule.Value(Load(&cosines(i, n))));
-    }
-    return values;
+    return cosines;
   }
 
   void Reduce() const {
@@ -187,10 +140,10 @@ class Forward {
   void FinishRow(Index n) const {
     RowSummary& row = scratch_.rows[n];
     Index best_centre = -1;
-    for (const BlockScratch<T>& thread : scratch_.block_threads) {
-      row.others.Merge(thread.tally.others[n], job_.options.scale);
-      const double cosine = thread.tally.best_cosine[n];
-      const Index centre = thread.tally.best_centre[n];
+    for (const Tally<T>& tally : scratch_.tallies) {
+      row.others.Merge(tally.OthersOfRow(n), job_.options.scale);
+      const double cosine = tally.BestCosine(n);
+      const Index centre = tally.BestCentre(n);
       if (std::isnan(cosine) || cosine > row.best_cosine ||
           (cosine == row.best_cosine && centre < best_centre)) {
         row.best_cosine = cosine, best_centre = centre;
@@ -201,12 +154,14 @@ class Forward {
 
   const MarginSoftmaxForward<cpu, T>& job_;
   const Index batch_, dim_, sub_centers_;
-  const bool wants_pred_;
+  const bool wants_pred_, lists_;
   const Matrix<T> kept_;
   const std::vector<Index> targets_;
   const ClassBlocks<T> blocks_;
   const Scratch<T> scratch_;
+  const RowRules<T> rules_;
   Panels<T> directions_{};
+  std::optional<Lister<T>> lister_;
 };
 
 template <class T>

@@ -25,6 +25,8 @@
 //
 // A shard holds some of the classes, and does the first two parts only. Its output is ShardSums,
 // from which merge_shards.h does the third.
+//
+// With gradient_samples, the sums over j and n take only some of the g: see draws.h.
 #pragma once
 
 #include <algorithm>
@@ -34,6 +36,7 @@
 #include "kernel/labels.h"
 #include "kernel/stored_rows.h"
 #include "kernel/workspace.h"
+#include "operator/margin_softmax_loss/draws.h"
 #include "operator/margin_softmax_loss/rows.h"
 
 namespace mxop {
@@ -52,9 +55,22 @@ struct MarginSoftmaxOptions : Margin {
   // A shard's classes start at first_class. It takes any other label for another shard's.
   bool is_shard = false;
   Index first_class = 0;
+  std::optional<Index> gradient_samples;
+  Index draw_stream = 0;
+  Index smoothed_classes = 0;  // Those of all shards, or 0 without label smoothing.
 
   bool has_negative_rule() const { return interclass_threshold || use_hard_negatives; }
   double filter_above() const { return interclass_threshold.value_or(kAboveAllCosines); }
+
+  bool draws_smoothing() const {
+    return gradient_samples && smoothed_classes > 0 && (sub_centers > 1 || has_negative_rule());
+  }
+  double smoothing_floor() const {
+    return draws_smoothing() ? (smoothed_classes - 1.0) / *gradient_samples : 0;
+  }
+  // A shard cannot know RowGradient::share, which its draws need. So its sums get one more number:
+  // zero on the way to the merge, and that share in the gradient that comes back.
+  Index shard_sums_size() const { return kShardSumsSize + gradient_samples.has_value(); }
 };
 
 // A class's centres go through the kernels together, so their number bounds the workspace.
@@ -72,9 +88,29 @@ inline constexpr Index kKeptCosineBytes = 192 << 20;
 // A centre's cosines fill whole vectors on every device.
 inline Index PaddedBatch(Index batch) { return RoundUp(batch, 16); }
 
-// The length of the float32 array that holds the kept cosines. MXNet infers shapes without knowing
-// types, so float64 cosines get the same bytes, and half as many centres are kept.
-inline Index KeptCosineWords(Index batch, Index centres) {
+// The limits and the overhead of pair_list_cpu.h.
+inline constexpr Index kMostListedRows = 1 << 24, kMostListWords = 1 << 30;
+inline constexpr Index kWordsPerRun = 2, kLeastCentresInRun = 48;
+
+// The length of the float32 array that holds a list of pairs, or 0 if a list would not pay.
+inline Index PairListWords(const MarginSoftmaxOptions& options, Index batch, Index centres) {
+  if (!options.gradient_samples || batch > kMostListedRows) return 0;
+  const double classes = centres / options.sub_centers, floor = options.smoothing_floor();
+  const double in_row =
+      *options.gradient_samples + (options.draws_smoothing() ? classes / std::max(floor, 1.0) : 0);
+  // A pair takes about three times as long in the list as in the dense products, but most rows
+  // draw fewer than they may.
+  if (2 * in_row > classes) return 0;
+  // Over 12 standard deviations beyond the expected number, at the 3 words of a float64 pair.
+  const double words =
+      3 * (1.5 * batch * in_row + 128) + kWordsPerRun * CeilDiv(centres, kLeastCentresInRun);
+  return words <= kMostListWords ? static_cast<Index>(words) : 0;
+}
+
+// The length of the float32 array that holds such a list, or else the kept cosines. MXNet infers
+// shapes without knowing types, so float64 cosines get the same bytes, and half as many are kept.
+inline Index KeptWords(const MarginSoftmaxOptions& options, Index batch, Index centres) {
+  if (const Index words = PairListWords(options, batch, centres)) return words;
   constexpr Index kMost = kKeptCosineBytes / sizeof(float);
   return std::clamp<Index>(PaddedBatch(std::min(batch, kMost)) * std::min(centres, kMost), 1,
                            kMost);
@@ -85,6 +121,11 @@ struct MarginSoftmaxInputs {
   MarginSoftmaxOptions options;
   StoredRows data, weight;
   Labels label;
+  const std::int32_t* seed;  // On the job's device. Null without gradient_samples.
+
+  MXOP_SHARED DrawKeys Keys() const {
+    return {seed ? *seed : 0, options.draw_stream, options.first_class * options.sub_centers};
+  }
 
   MXOP_SHARED Index classes() const { return weight.rows / options.sub_centers; }
 
@@ -137,6 +178,7 @@ MXOP_SHARED double ShareOfRow(Reduction reduction, Index counted_rows) {
 template <class Xpu, class T>
 struct MarginSoftmaxForward : MarginSoftmaxInputs {
   bool expects_backward;
+  bool draws;  // Whether that pass is to be sampled.
   SampleMargins<Xpu, T> margins;
   Tensor<Xpu, 1, T> hard_above, hard_shift;
   Result<Xpu, 1, T> loss;  // A shard has the next two in its place.
@@ -146,7 +188,8 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
   Result<Xpu, 2, double> row_summaries;
   Result<Xpu, 1, T> inverse_lengths;  // Of the weight's rows.
   Result<Xpu, 1, float> kept_cosines;
-  Result<Xpu, 1, std::int32_t> kept_centres, counted_rows;  // One number each.
+  Result<Xpu, 1, std::int32_t> kept_centres;  // Their number. With a seed, Pairs follows.
+  Result<Xpu, 1, std::int32_t> counted_rows;
 
   MXOP_SHARED bool reduces() const { return options.reduction != Reduction::kNone; }
 
@@ -168,8 +211,10 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
   MXOP_SHARED void PutRow(Index n, const RowSummary& row, Index best_centre) const {
     if (loss.wanted() && !reduces()) loss.Put(n, RowLoss(row, options));
     if (shard_sums.wanted()) {
-      reinterpret_cast<ShardSums*>(shard_sums.data())[n] =
+      double* sums = shard_sums.data() + n * shard_sums.tensor.size(1);
+      *reinterpret_cast<ShardSums*>(sums) =
           Counts(n) ? ShardSums::Of(row, options.scale) : ShardSums{};
+      if (seed) sums[kShardSumsSize] = 0;
     }
     best_cosine.Put(n, row.best_cosine);
     if (options.return_pred) {
@@ -182,6 +227,11 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
   MXOP_SHARED void PutReduced(double total, Index counted) const {
     loss.Put(0, total * ShareOfRow(options.reduction, counted));
     counted_rows.Put(0, static_cast<std::int32_t>(counted));
+  }
+
+  MXOP_SHARED void PutKept(Index centres, Pairs pairs) const {
+    kept_centres.Put(0, static_cast<std::int32_t>(centres));
+    if (seed) kept_centres.Put(1, static_cast<std::int32_t>(pairs));
   }
 
   // How many centres this pass keeps the cosines of.
@@ -203,6 +253,8 @@ struct RowFactors {
         uniform(arena.Take<T>(rows)),
         hard_above(arena.Take<T>(rows)),
         hard_shift(arena.Take<T>(rows)),
+        floor(arena.Take<T>(rows)),
+        key(arena.Take<std::uint32_t>(rows)),
         target(arena.Take<double>(rows)) {}
 
   MXOP_SHARED void Put(Index n, const RowSummary& row, const RowGradient& grad) const {
@@ -215,6 +267,8 @@ struct RowFactors {
   }
 
   T *top_cosine, *others, *uniform, *hard_above, *hard_shift;
+  T* floor;  // This and the key are those of draws.h, and are set only with a seed.
+  std::uint32_t* key;
   double* target;  // The gradient of the target's cosine.
 };
 
@@ -228,6 +282,7 @@ struct MarginSoftmaxBackward : MarginSoftmaxInputs {
   Tensor<Xpu, 1, std::int32_t> kept_centres, counted_rows;
   StoredRows data_grad, weight_grad;
   SampleMarginGrads<Xpu, T> margin_grads;
+  double samples;  // The option, which a GPU cannot take out of its std::optional.
 
   MXOP_SHARED const RowSummary& Summary(Index n) const {
     return reinterpret_cast<const RowSummary*>(row_summaries.dptr_)[n];
@@ -238,11 +293,17 @@ struct MarginSoftmaxBackward : MarginSoftmaxInputs {
     const RowGradient grad = Counts(n) ? GradientOfCountedRow(n) : RowGradient{};
     if (n < data.rows) margin_grads.Put(n, grad);
     factors.Put(n, Counts(n) ? Summary(n) : RowSummary{}, grad);
+    if (!seed) return;
+    factors.floor[n] = Counts(n) ? Summary(n).others.exp_sum / (grad.share * samples) : INFINITY;
+    factors.key[n] = Keys().OfRow(n);
   }
 
   MXOP_SHARED RowGradient GradientOfCountedRow(Index n) const {
     if (options.is_shard) {
-      return reinterpret_cast<const ShardSums*>(shard_sums_grad.dptr_)[n].PulledBack(Summary(n));
+      const double* sums = shard_sums_grad.dptr_ + n * shard_sums_grad.size(1);
+      RowGradient grad = reinterpret_cast<const ShardSums*>(sums)->PulledBack(Summary(n));
+      if (seed) grad.share = std::fmin(sums[kShardSumsSize], 1.0);
+      return grad;
     }
     const double grad =
         options.reduction == Reduction::kNone
@@ -251,7 +312,7 @@ struct MarginSoftmaxBackward : MarginSoftmaxInputs {
     return RowLossGradient(Summary(n), options, grad);
   }
 
-  // `count` is the value of kept_centres, which is noise if the forward pass failed.
+  // `count` is the first value of kept_centres, which is noise if the forward pass failed.
   Index KeptCentres(Index count) const {
     const Index centre_bytes = std::max<Index>(PaddedBatch(data.rows), 1) * sizeof(T);
     return std::clamp<Index>(count, 0, ElementCount(kept_cosines) * sizeof(float) / centre_bytes);

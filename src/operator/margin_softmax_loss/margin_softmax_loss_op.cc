@@ -5,10 +5,16 @@ namespace mxop {
 namespace {
 
 using Options = MarginSoftmaxOptions;
-enum Inputs { kLabel = kWeight + 1, kSampleM2, kSampleM3, kHardAbove, kHardShift };
+enum Inputs { kLabel = kWeight + 1, kSampleM2, kSampleM3, kHardAbove, kHardShift, kSeed };
 enum Outputs { kLoss, kPred, kRowSummaries, kInverseLengths, kKeptCosines, kKeptCentres, kLast };
 // In which the two operators differ.
 constexpr std::size_t kCountedRows = kLast, kBestCosine = kLoss, kShardSums = kLast;
+
+// A shard is told these classes. The whole loss has them all.
+Options WithSmoothedClasses(Options options, Index centres) {
+  if (options.label_smoothing > 0) options.smoothed_classes = centres / options.sub_centers;
+  return options;
+}
 
 void InferShapes(Shapes& shapes, const Options& options) {
   Dim batch{"batch"};
@@ -24,10 +30,13 @@ void InferShapes(Shapes& shapes, const Options& options) {
   if (options.reduction != Reduction::kNone) shapes.out[kLoss].IsScalar();
   shapes.out[kRowSummaries].Is(Shape{batch.size, kRowSummarySize});
   shapes.out[kInverseLengths].Is(Shape{centres});
-  shapes.out[kKeptCentres].Is(Shape{1});
+  shapes.in[kSeed].Is(Shape{1});
+  shapes.out[kKeptCentres].Is(Shape{options.gradient_samples ? 2 : 1});
   const bool known = batch.size != kUnknownSize && centres != kUnknownSize;
-  shapes.out[kKeptCosines].Is(Shape{known ? KeptCosineWords(batch.size, centres) : kUnknownSize});
-  shapes.out[kLast].Is(options.is_shard ? Shape{batch.size, kShardSumsSize} : Shape{1});
+  shapes.out[kKeptCosines].Is(
+      Shape{known ? KeptWords(WithSmoothedClasses(options, centres), batch.size, centres)
+                  : kUnknownSize});
+  shapes.out[kLast].Is(options.is_shard ? Shape{batch.size, options.shard_sums_size()} : Shape{1});
 }
 
 void InferTypes(Types& types, const Options& options) {
@@ -37,6 +46,7 @@ void InferTypes(Types& types, const Options& options) {
     types.in[input].Is(computed_in);
   }
   types.in[kLabel].IsOneOf(kLabelTypes);
+  types.in[kSeed].Is(DType::kInt32);
   if (options.is_shard) {
     types.out[kPred].Is(DType::kInt32);
   } else {
@@ -50,12 +60,18 @@ void InferTypes(Types& types, const Options& options) {
   types.out[kLast].Is(options.is_shard ? DType::kFloat64 : DType::kInt32);
 }
 
+void FillInputs(MarginSoftmaxInputs& job, const UntypedCall& call, const Options& options) {
+  FillMatrices(job, call, WithSmoothedClasses(options, call.in[kWeight].shape.at(0)));
+  job.label = call.in[kLabel];
+  job.seed = static_cast<const std::int32_t*>(call.in[kSeed].data);
+}
+
 const auto kForward = [](const auto& call, const Options& options) {
   Launch<MarginSoftmaxForward>(call, [&](auto& job) {
-    FillMatrices(job, call, options);
-    job.label = call.in[kLabel];
+    FillInputs(job, call, options);
     RequireLabelTypeFits(job.label.type, job.classes());
     job.expects_backward = call.training || call.may_be_recorded;
+    job.draws = call.training && options.gradient_samples;
     job.margins.m2 = call.in[kSampleM2];
     job.margins.m3 = call.in[kSampleM3];
     job.hard_above = call.in[kHardAbove];
@@ -77,8 +93,8 @@ const auto kForward = [](const auto& call, const Options& options) {
 
 const auto kBackward = [](const auto& call, const Options& options) {
   Launch<MarginSoftmaxBackward>(call, [&](auto& job) {
-    FillMatrices(job, call, options);
-    job.label = call.in[kLabel];
+    FillInputs(job, call, options);
+    job.samples = options.gradient_samples.value_or(0);
     if (options.is_shard) {
       job.shard_sums_grad = call.out_grad[kShardSums];
     } else {
@@ -99,13 +115,16 @@ const auto kBackward = [](const auto& call, const Options& options) {
 // `first` and `last` name the outputs that differ, and `reads` what else the backward pass needs.
 Operator<Options> OverClasses(Operator<Options> op, const std::string& first,
                               const std::string& last, std::vector<Role> reads) {
-  reads.insert(reads.end(), {In(kData), In(kWeight), In(kLabel), Out(kRowSummaries),
+  reads.insert(reads.end(), {In(kData), In(kWeight), In(kLabel), In(kSeed), Out(kRowSummaries),
                              Out(kInverseLengths), Out(kKeptCosines), Out(kKeptCentres)});
-  return WithPrecision(WithScale(WithSampleMargins(WithLabel(WithMatrices(op)))))
+  return WithGradientSamples(
+             WithPrecision(WithScale(WithSampleMargins(WithLabel(WithMatrices(op))))))
       .Input("hard_above", "Another class's cosine c above this, for each row, is hard.",
              &Options::use_hard_negatives)
       .Input("hard_shift", "A hard cosine counts as c * (hard_shift + c), for each row.",
              &Options::use_hard_negatives)
+      .Input("seed", "One int32, given with gradient_samples. Each step needs a new one.",
+             &Options::gradient_samples)
       .Option("use_hard_negatives", &Options::use_hard_negatives,
               "Whether the inputs hard_above and hard_shift are given. They get no gradient.")
       .Option("interclass_threshold", &Options::interclass_threshold,
@@ -139,6 +158,12 @@ OperatorSpec Shard() {
   const Operator<Options> op("_mxop_shard", "Sums up each row over some of the classes.");
   // The backward pass reads best_cosine only for its type.
   return OverClasses(AsShard(op), "best_cosine", "sums", {OutGrad(kShardSums), Out(kBestCosine)})
+      .Option("smoothed_classes", &Options::smoothed_classes,
+              "Those of all shards, which gradient_samples needs if the loss is smoothed.",
+              AtLeast(0))
+      .Option("draw_stream", &Options::draw_stream,
+              "Tells apart the draws of shards that number their classes alike.",
+              Between(0, INT32_MAX))
       .VisibleOutputs([](const Options&) { return int{kShardSums} + 1; });
 }
 MXOP_REGISTER(Shard);

@@ -31,8 +31,11 @@ struct MergeShards {
     return label[n] != static_cast<double>(options.ignore_label);
   }
 
+  MXOP_SHARED Index Place(Index shard, Index n) const {
+    return (shard * batch() + n) * sums.size(2);
+  }
   MXOP_SHARED const ShardSums& Sums(Index shard, Index n) const {
-    return reinterpret_cast<const ShardSums*>(sums.dptr_)[shard * batch() + n];
+    return *reinterpret_cast<const ShardSums*>(sums.dptr_ + Place(shard, n));
   }
 
   MXOP_SHARED RowSummary Merged(Index n) const {
@@ -59,10 +62,13 @@ struct MergeShards {
     margin_grads.Put(n, grad);
     for (Index shard = 0; shard < shards(); ++shard) {
       const double below_top = Sums(shard, n).soft_top - row.others.top_cosine;
-      const Index first = (shard * batch() + n) * kShardSumsSize;
-      sums_grad.Put(first, Counts(n) ? grad.others * std::exp(options.scale * below_top) : 0);
+      const double exp_sum = Counts(n) ? std::exp(options.scale * below_top) : 0;
+      const Index first = Place(shard, n);
+      sums_grad.Put(first, grad.others * exp_sum);
       sums_grad.Put(first + 1, grad.uniform);
       sums_grad.Put(first + 2, grad.angle);
+      if (sums.size(2) == kShardSumsSize) continue;
+      sums_grad.Put(first + kShardSumsSize, exp_sum == 0 ? 0 : exp_sum / row.others.exp_sum);
     }
   }
 };

@@ -7,8 +7,8 @@ namespace {
 using Options = MergeOptions;
 enum Inputs { kSums, kLabel, kSampleM2, kSampleM3 };
 
-void InferShapes(Shapes& shapes, const Options&) {
-  Dim shards{"shards"}, batch{"batch"}, sums{"sums", kShardSumsSize};
+void InferShapes(Shapes& shapes, const Options& options) {
+  Dim shards{"shards"}, batch{"batch"}, sums{"sums", options.shard_sums_size()};
   InBothDirections([&] {
     shapes.in[kSums].Is({&shards, &batch, &sums});
     for (const Inputs input : {kLabel, kSampleM2, kSampleM3}) shapes.in[input].Is({&batch});
@@ -50,8 +50,10 @@ const auto kPass =
 
 OperatorSpec Merge() {
   Operator<Options> op("_mxop_merge_shards", "Each row's loss, from the sums of all shards.");
-  op.Input("sums", "Those of _mxop_shard, stacked: of shape (shards, batch, 3).");
-  return WithMarginOptions(WithScale(WithSampleMargins(WithLabel(op))))
+  op.Input(
+      "sums",
+      "Those of _mxop_shard, stacked: of shape (shards, batch, 3), or 4 with gradient_samples.");
+  return WithGradientSamples(WithMarginOptions(WithScale(WithSampleMargins(WithLabel(op)))))
       .RequiredOption("classes_in_use", &Options::classes_in_use, "Those that the sums are over.",
                       AtLeast(1))
       .Outputs({"output"})

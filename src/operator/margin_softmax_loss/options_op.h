@@ -65,6 +65,14 @@ Operator<Options> WithPrecision(Operator<Options> op) {
                    "bfloat16 rounds the operands of the matrix products. Sums stay in float32.");
 }
 
+template <class Options>
+Operator<Options> WithGradientSamples(Operator<Options> op) {
+  return op.Option("gradient_samples", &Options::gradient_samples,
+                   "In training mode, a row's gradient takes about this many of the other classes "
+                   "at most, drawn so that it is unbiased. The loss stays exact.",
+                   AtLeast(1));
+}
+
 // For a weight that may hold only some of the classes.
 template <class Options>
 Operator<Options> AsShard(Operator<Options> op) {

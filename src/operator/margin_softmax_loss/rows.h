@@ -87,20 +87,28 @@ struct TargetAngle {
   }
 };
 
-// What the classes other than the target contribute, with their cosines as NegativeRule has them.
-struct OtherClasses {
-  double top_cosine = kBelowAllCosines;
-  double exp_sum = 0;  // Of exp(scale (cosine - top_cosine)).
-  double cosine_sum = 0;
+struct ScalarExp {
+  MXOP_SHARED double operator()(double x) const { return std::exp(x); }
+};
 
-  MXOP_SHARED void Merge(const OtherClasses& more, double scale) {
-    const double top = more.top_cosine > top_cosine ? more.top_cosine : top_cosine;
-    exp_sum = exp_sum * std::exp(scale * (top_cosine - top)) +
-              more.exp_sum * std::exp(scale * (more.top_cosine - top));
+// What the classes other than the target contribute, with their cosines as NegativeRule has them.
+// V is double, or a vector with one sample in each lane.
+template <class V>
+struct OtherClassesOf {
+  V top_cosine = V{} + kBelowAllCosines;
+  V exp_sum{};  // Of exp(scale (cosine - top_cosine)).
+  V cosine_sum{};
+
+  template <class Exponential = ScalarExp>
+  MXOP_SHARED void Merge(const OtherClassesOf& more, double scale, Exponential exp = {}) {
+    const V top = more.top_cosine > top_cosine ? more.top_cosine : top_cosine;
+    exp_sum = exp_sum * exp(scale * (top_cosine - top)) +
+              more.exp_sum * exp(scale * (more.top_cosine - top));
     top_cosine = top;
     cosine_sum += more.cosine_sum;
   }
 };
+using OtherClasses = OtherClassesOf<double>;
 
 // What the forward pass leaves for the backward pass.
 struct RowSummary {
@@ -157,6 +165,7 @@ struct RowGradient {
   double others = 0, uniform = 0;
   double angle = 0;  // The target's.
   double m2 = 0, m3 = 0;
+  double share = 1;  // This weight's part of the sum over the other classes. A shard's is less.
 };
 
 MXOP_SHARED RowGradient RowLossGradient(const RowSummary& row, const Margin& margin,

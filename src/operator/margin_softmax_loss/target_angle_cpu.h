@@ -10,13 +10,13 @@ namespace mxop::MXOP_TARGET {
 // Elements [first, first + count) of a row, as doubles, times `factor`.
 template <class T>
 MXOP_INLINE Vec<double> LoadScaled(const T* row, double factor, Index first, Index count) {
-  typename VectorType<T, kLanes<double> * sizeof(T)>::Aligned narrow{};
+  ShortVec<T, kLanes<double>> narrow{};
   if (count >= kLanes<double>) {
     std::memcpy(&narrow, row + first, sizeof(narrow));
   } else {
     for (int lane = 0; lane < count; ++lane) narrow[lane] = row[first + lane];
   }
-  return __builtin_convertvector(narrow, Vec<double>) * factor;
+  return Convert<double>(narrow) * factor;
 }
 
 // 1 / length to double's precision, which the target's angle needs.

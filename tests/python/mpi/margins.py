@@ -66,6 +66,15 @@ def check_every_margin_equals_one_process():
             _compare(kind, COUNTS, layout)
 
 
+def check_ranks_draw_the_gradient_of_one_process():
+    for kind, layout in itertools.product(HEADS[:3], [{}, {"devices": DEVICES}]):
+        _compare(kind, COUNTS, layout, gradient_samples=1, scale=4.0, label_smoothing=0.1)
+    with mx.np_shape():
+        _compare(HEADS[0], [0, 5, 0][:SIZE], {}, gradient_samples=1, scale=4.0)
+    with raises(ValueError, "gradient_samples must be the same on all ranks"):
+        gluon.ArcFace(CLASSES, gradient_samples=RANK or None, comm=WORLD)
+
+
 def check_reductions_give_every_rank_the_whole():
     for reduction, layout in (("mean", {}), ("sum", {"devices": DEVICES})):
         _compare(HEADS[1], COUNTS, layout, reduction=reduction, label_smoothing=0.1)

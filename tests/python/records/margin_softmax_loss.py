@@ -50,7 +50,7 @@ def negative_rule(cosines, interclass_threshold=None, hard_above=None, hard_shif
     return values, slopes
 
 
-class _Softmax:
+class Softmax:
     def __init__(
         self,
         data,
@@ -103,11 +103,25 @@ class _Softmax:
         grad = np.exp(self.log_p) - self.wanted
         grad[self.target] = 0
         grad[self.target] = -grad.sum(axis=1)  # Unlike p - 1, this keeps its digits.
-        return grad * (self.scale * self.share * loss_grad * self.counts)[:, None]
+        return grad * self.row_factors(loss_grad)
+
+    def row_factors(self, loss_grad):
+        return (self.scale * self.share * loss_grad * self.counts)[:, None]
+
+    def pulled_back(self, logit_grads):
+        """The gradients of data and weight."""
+        grad = logit_grads * self.slopes
+        grad = (grad[..., None] * self.nearest).reshape(len(self.u), len(self.v))
+        return [
+            (g - unit * np.sum(g * unit, axis=1, keepdims=True)) / length
+            for g, unit, length in zip(
+                (grad @ self.v, grad.T @ self.u), (self.u, self.v), self.lengths
+            )
+        ]
 
 
 def reference(data, weight, label, *, return_pred=False, **options):
-    s = _Softmax(data, weight, label, **options)
+    s = Softmax(data, weight, label, **options)
     loss = np.where(s.counts, -np.sum(s.wanted * s.log_p, axis=1), 0)
     if options.get("reduction", "none") != "none":
         loss = np.asarray(s.share * loss.sum())
@@ -115,13 +129,8 @@ def reference(data, weight, label, *, return_pred=False, **options):
 
 
 def reference_gradients(output_grads, data, weight, label, *, return_pred=False, **options):
-    s = _Softmax(data, weight, label, **options)
-    grad = s.logit_grads(output_grads[0]) * s.slopes
-    grad = (grad[..., None] * s.nearest).reshape(len(data), len(weight))
-    return [
-        (g - unit * np.sum(g * unit, axis=1, keepdims=True)) / length
-        for g, unit, length in zip((grad @ s.v, grad.T @ s.u), (s.u, s.v), s.lengths)
-    ]
+    s = Softmax(data, weight, label, **options)
+    return s.pulled_back(s.logit_grads(output_grads[0]))
 
 
 def _pull_of_other_classes(output_grads, data, weight, label, *, return_pred=False, **options):
@@ -130,7 +139,7 @@ def _pull_of_other_classes(output_grads, data, weight, label, *, return_pred=Fal
     Many classes around a row leave little else. Where theta + m2 is near pi, the target adds
     nothing either, and the gradient may be a hundredth of this sum, but has its rounding error.
     """
-    s = _Softmax(data, weight, label, **options)
+    s = Softmax(data, weight, label, **options)
     grad = s.logit_grads(output_grads[0]) * s.slopes
     grad[s.target] = 0
     return (grad[..., None] * s.nearest).reshape(len(data), len(weight)) @ s.v / s.lengths[0]
@@ -143,7 +152,7 @@ def _reference_with_margins(data, weight, m2, m3, label, **options):
 def _gradients_with_margins(
     output_grads, data, weight, m2, m3, label, return_pred=False, **options
 ):
-    s = _Softmax(data, weight, label, m2=m2, m3=m3, **options)
+    s = Softmax(data, weight, label, m2=m2, m3=m3, **options)
     return [
         *reference_gradients(output_grads, data, weight, label, m2=m2, m3=m3, **options),
         *(s.logit_grads(output_grads[0])[s.target] * slope for slope in s.margin_slopes),

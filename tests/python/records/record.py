@@ -62,10 +62,11 @@ class Record:
     shows_nan: bool = True  # False if a NaN in the input may rightly go unseen.
     input_names: tuple = ()  # Those of an internal operator, in its own order.
     outputs: tuple = ()  # The places of the outputs that count, if not all do.
+    variant: str = ""  # Tells it from another record of the operator.
 
     @property
     def name(self):
-        return "-".join([self.operator, *self.array_options])
+        return "-".join(filter(None, [self.operator, self.variant, *self.array_options]))
 
     @property
     def function(self):
