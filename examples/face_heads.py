@@ -32,15 +32,11 @@ _HEADS: dict[str, Callable[..., gluon.MarginSoftmaxLoss]] = {
 NAMES = list(_HEADS)
 
 
-def make_head(
-    name: str, faces: TrainingSet, sample_rate: float, comm: object
-) -> gluon.MarginSoftmaxLoss:
-    """Returns a head that gives losses and predictions. `comm` splits its classes over ranks."""
+def make_head(name: str, faces: TrainingSet, **options: Any) -> gluon.MarginSoftmaxLoss:
+    """Returns a head that gives losses and predictions. `options` are those of any head."""
     classes: Any = faces.people
     if name == "classmargin":  # A data set's labels may skip a class.
         classes = gluon.margins_from_counts(np.maximum(faces.counts(), 1))
-    head = _HEADS[name](
-        classes, in_units=EMBEDDING_SIZE, return_pred=True, sample_rate=sample_rate, comm=comm
-    )
+    head = _HEADS[name](classes, in_units=EMBEDDING_SIZE, return_pred=True, **options)
     head.scale = SCALE
     return head

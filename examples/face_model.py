@@ -51,6 +51,7 @@ class Settings:
     head: str = "arcface"
     sample_rate: float = 1.0
     seed: int = 0
+    gradient_samples: int | None = None
 
 
 class Model:
@@ -65,7 +66,13 @@ class Model:
         self.backbone = make_backbone()
         self.backbone.initialize(mx.init.Xavier())
         self.backbone(mx.nd.zeros((1, 1, HEIGHT, WIDTH)))  # Makes the deferred parameters.
-        self.head = make_head(settings.head, faces, settings.sample_rate, ranks.connect())
+        self.head = make_head(
+            settings.head,
+            faces,
+            sample_rate=settings.sample_rate,
+            gradient_samples=settings.gradient_samples,
+            comm=ranks.connect(),
+        )
         self.head.initialize(mx.init.Xavier())
         for block in (self.backbone, self.head):
             block.hybridize(static_alloc=True, static_shape=True)
@@ -75,6 +82,7 @@ class Model:
     def identity(self) -> dict[str, object]:
         """Returns what a resumed run must share with the saved one, each under its wording."""
         settings = asdict(self.settings)
+        del settings["gradient_samples"]  # The loss is the same with any.
         return {
             **{f"--{key.replace('_', '-')} {{}}": value for key, value in settings.items()},
             "{} people to train on": self.faces.people,

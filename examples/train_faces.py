@@ -34,6 +34,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--output", type=Path, metavar="DIR", default=Path("output"))
     add("--head", choices=face_heads.NAMES, default="arcface", metavar="NAME", help="%(choices)s")
     add("--sample-rate", type=float, default=1.0, help="the share of the classes in each step")
+    add("--gradient-samples", type=int, metavar="K", help="other classes in a row's gradient")
     add("--steps", type=int, default=1000, help=f"batches of {BATCH_SIZE} in each process")
     add("--seed", type=int, default=0)
     add("--checkpoint-every", type=int, default=200, metavar="STEPS")
@@ -43,6 +44,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.error("--steps and --checkpoint-every must be at least 1, and --seed in [0, 2**31)")
     if not 0 < args.sample_rate <= 1:
         parser.error(f"--sample-rate must be in (0, 1], got {args.sample_rate}")
+    if args.gradient_samples is not None and args.gradient_samples < 1:
+        parser.error(f"--gradient-samples must be at least 1, got {args.gradient_samples}")
     return args
 
 
@@ -129,7 +132,8 @@ def run(args: argparse.Namespace, ranks: Ranks) -> None:
         print("The ORL faces, by AT&T Laboratories Cambridge.")
     processes = f", in {ranks.count} processes" if ranks.count > 1 else ""
     print(f"Training on {len(training)} images of {training.people} people{processes}.")
-    model = Model(training, Settings(args.head, args.sample_rate, args.seed), ranks)
+    settings = Settings(args.head, args.sample_rate, args.seed, args.gradient_samples)
+    model = Model(training, settings, ranks)
     train(model, args)
     if ranks.mine == 0:
         verify_and_export(model, test, args.output)

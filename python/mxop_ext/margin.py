@@ -202,8 +202,8 @@ def margin_softmax_loss(
         reduction: "sum" returns the sum of the losses, and "mean" their mean over the rows that are
             not ignored, or 0 if there are none.
         gradient_samples: With a number k, the gradient in training mode is an unbiased estimate:
-            another class enters a row's with probability ``min(1, k * its share of those classes)``.
-            The loss stays exact. The draws follow ``mx.random.seed``.
+            another class enters a row's with probability ``min(1, k * share)``, for its share of
+            those classes' probability. The loss stays exact. The draws follow ``mx.random.seed``.
         name: The name of the symbol.
 
     Example:

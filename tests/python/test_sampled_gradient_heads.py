@@ -64,8 +64,8 @@ def test_every_head_keeps_its_loss_and_is_unbiased(name):
     assert "gradient_samples=10" in repr(head)
 
 
-# A shard of 100 classes lists its pairs for 10 samples, and not for 60.
-@pytest.mark.parametrize("samples", [10, 60])
+# The CPU lists its pairs for the first two, and at 70 a shard may list all of them.
+@pytest.mark.parametrize("samples", [10, 70, 100])
 @pytest.mark.parametrize("name", HEADS)
 def test_shards_draw_what_one_weight_draws(name, samples):
     whole = step(make(name, gradient_samples=samples), 1)

@@ -49,7 +49,14 @@ def test_each_head_takes_a_step(name):
 
 
 @pytest.mark.parametrize(
-    "options", ["--head subcenter", "--head adaface", "--head elasticface", "--sample-rate 0.7"]
+    "options",
+    [
+        "--head subcenter",
+        "--head adaface",
+        "--head elasticface",
+        "--sample-rate 0.7",
+        "--gradient-samples 2",
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(arguments, options, tmp_path, monkeypatch, capsys):
     arguments += [*options.split(), "--steps", "4", "--checkpoint-every", "2"]

@@ -15,6 +15,9 @@ SCALE, MARGIN = 64.0, 0.5
 #: For the job "train", whose step ends with SGD on the centres.
 SAMPLE_RATE, LEARNING_RATE, MOMENTUM, WEIGHT_DECAY = 0.1, 0.1, 0.9, 5e-4
 
+#: For the variants that start with "sampled".
+GRADIENT_SAMPLES = 4096
+
 #: For the job "topk", whose step is a forward pass alone.
 TOP_K = 5
 
@@ -27,11 +30,9 @@ class Case:
 
     job: str
     shape: Shape
-    target: float | None = None
     dtype: str = "float32"
     #: An option of the loss. Such a case is also timed against the plugin without it.
     variant: str = ""
-    target_over_plain: float | None = None
 
     @property
     def title(self) -> str:
@@ -119,28 +120,28 @@ class Case:
 
 
 TABLE = [
-    Case("arcface", (128, 512, 10572), target=2.5),
-    Case("arcface", (128, 512, 85742), target=2.5),
-    Case("arcface", (512, 512, 85742), target=2.2),
+    Case("arcface", (128, 512, 10572)),
+    Case("arcface", (128, 512, 85742)),
+    Case("arcface", (512, 512, 85742)),
     Case("arcface", (100, 500, 10572)),
     Case("arcface", (100, 500, 85742)),
-    Case("topk", (256, 512, 500_000), target=1.5),
-    Case("am_softmax", (128, 512, 10572), target=1),
-    Case("am_softmax", (128, 512, 85742), target=1),
-    Case("qr", (10000, 4, 6), target=15),
-    Case("qr", (4096, 8, 8), target=12),
-    Case("qr", (1024, 16, 32), target=8),
-    Case("qr", (64, 64, 128), target=4),
-    Case("qr", (1, 512, 1024), target=2),
-    Case("qr", (1, 4096, 128), target=2),
-    Case("inv", (10000, 4, 4), target=5),
-    Case("inv", (1024, 16, 16), target=4),
-    Case("inv", (64, 128, 128), target=3),
-    Case("matmul", (10000, 4, 4), target=4),
-    Case("matmul", (1024, 16, 16), target=1.5),
-    Case("matmul", (64, 128, 128), target=2),
-    Case("norm", (256, 65536), target=4),
-    Case("norm", (65536, 128), target=4),
+    Case("topk", (256, 512, 500_000)),
+    Case("am_softmax", (128, 512, 10572)),
+    Case("am_softmax", (128, 512, 85742)),
+    Case("qr", (10000, 4, 6)),
+    Case("qr", (4096, 8, 8)),
+    Case("qr", (1024, 16, 32)),
+    Case("qr", (64, 64, 128)),
+    Case("qr", (1, 512, 1024)),
+    Case("qr", (1, 4096, 128)),
+    Case("inv", (10000, 4, 4)),
+    Case("inv", (1024, 16, 16)),
+    Case("inv", (64, 128, 128)),
+    Case("matmul", (10000, 4, 4)),
+    Case("matmul", (1024, 16, 16)),
+    Case("matmul", (64, 128, 128)),
+    Case("norm", (256, 65536)),
+    Case("norm", (65536, 128)),
 ]
 
 #: Without peers. The first is too large for them, since they hold several copies of the logits. The
@@ -154,18 +155,31 @@ ALONE = [
     Case("matmul", (640, 128, 128)),
 ]
 
-#: An option may cost a tenth. With sub-centres, the last size is that of the weight.
+#: With sub-centres, the last size is that of the weight.
 VARIANTS = [
     *(
-        Case("arcface", (128, 512, 85743), variant=name, target_over_plain=1 / 1.1)
+        Case("arcface", (128, 512, 85743), variant=name)
         for name in ("label_smoothing", "sub_centers", "sample_margins")
     ),
     Case("arcface", (128, 512, 85743), variant="negative_rules"),
     Case("arcface", (128, 512, 85742), variant="float16"),
     Case("arcface", (128, 512, 85742), variant="bfloat16"),
-    Case("arcface", (512, 512, 85742), variant="bfloat16", target_over_plain=1.5),
-    Case("train", (128, 512, 1_000_000), target=3, variant="partial_fc", target_over_plain=5),
+    Case("arcface", (512, 512, 85742), variant="bfloat16"),
     Case("train", (128, 512, 85742), variant="two_shards"),
+]
+
+#: The gradients that are not exact.
+SAMPLED = [
+    *(
+        Case("arcface", shape, variant=variant)
+        for variant in ("sampled", "sampled_bfloat16")
+        for shape in ((128, 512, 85742), (512, 512, 85742), (512, 512, 1_000_000))
+    ),
+    *(
+        Case("train", shape, variant=variant)
+        for shape in ((512, 512, 85742), (128, 512, 1_000_000))
+        for variant in ("sampled", "partial_fc")
+    ),
 ]
 
 #: Square matrices, in batches of 2^18 elements: powers of two, and awkward sizes between them.

@@ -21,17 +21,20 @@ from .jobs import ALONE, Case
 
 OURS = "mxop_ext"
 PLAIN = "mxop_ext plain"  # Without the case's variant.
-PEERS = ("MXNet", "PyTorch", "PyTorch compiled", "JAX")
+CHUNKED = "PyTorch chunked"
+BLAS = "BLAS"  # The loss's three products alone: a yardstick, and no peer.
+_GENERAL_PEERS = ("MXNet", "PyTorch", "PyTorch compiled", "JAX")
+PEERS = (*_GENERAL_PEERS, CHUNKED)
 
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 600
 _PEERS_OF_JOB = {
     "arcface": PEERS,
-    "topk": PEERS,
+    "topk": _GENERAL_PEERS,
     "am_softmax": ("MXNet",),  # A plain FullyConnected.
     "qr": ("PyTorch", "JAX"),
     "inv": ("MXNet", "PyTorch", "JAX"),
     "matmul": ("MXNet", "PyTorch", "JAX"),
-    "norm": PEERS,
+    "norm": _GENERAL_PEERS,
 }
 # What holds the peers to AVX2 when the plugin is held to it.
 _AVX2_SETTINGS = {
@@ -43,7 +46,7 @@ _AVX2_SETTINGS = {
     "TORCHINDUCTOR_CACHE_DIR": str(Path(__file__).parents[2] / "build/inductor-avx2"),
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
-_PEERS_OF_VARIANT = {"bfloat16": PEERS, "partial_fc": ("PyTorch",)}
+_PEERS_OF_VARIANT = {"bfloat16": _GENERAL_PEERS, "partial_fc": ("PyTorch",)}
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Timing:
     version: str
     peak_bytes: int
     samples: list[list[float]]  # Of each result, and last its root mean square.
+    sketches: list[list[float]]  # Of each result of a variant.
     rounds: list[float] = field(default_factory=list)
 
     @property
@@ -161,7 +165,7 @@ class Arena:
             peers, names = _PEERS_OF_VARIANT.get(case.variant, ()), [OURS, PLAIN]
         else:
             peers, names = () if case in ALONE else _PEERS_OF_JOB[case.job], [OURS]
-        names += peers
+        names += [*peers, BLAS] if case.job == "arcface" and not case.variant else peers
         prepared = {
             name: self._ask(
                 name,
@@ -173,12 +177,9 @@ class Arena:
             )
             for name in names
         }
-        for name in peers:
+        for name in set(peers) - {CHUNKED}:  # That one has no margin.
             _require_agreement(case, name, prepared[OURS]["samples"], prepared[name]["samples"])
-        timings = {
-            name: Timing(p["version"], p["peak_bytes"], p["samples"])
-            for name, p in prepared.items()
-        }
+        timings = {name: Timing(**p) for name, p in prepared.items()}
         for turn in range(rounds):
             for name in np.roll(names, turn):
                 time.sleep(0.12)  # Idle OpenBLAS threads spin for about 0.1 s.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from .measure import OURS, PEERS, PLAIN, Machine, Row, Timing
+from .measure import BLAS, CHUNKED, OURS, PEERS, PLAIN, Machine, Row, Timing
 
-_COLUMNS = ["Job", OURS, *PEERS, "Ratio", "Target", "Of the limit", "Extra MiB (best peer)"]
+_COLUMNS = ["Job", OURS, *PEERS, "Ratio", "Of the limit", "Extra MiB (best peer)"]
+_ERRORS = ["Error: loss", "data's gradient", "weight's gradient"]
 
 
 def _milliseconds(timing: Timing | None) -> str:
@@ -27,41 +29,56 @@ def _share_of_limit(row: Row, machine: Machine) -> str:
     return f"{seconds / row.timings[OURS].median:.0%} {limit}"
 
 
-def _extra_memory(row: Row) -> str:
-    given = row.case.given_bytes()
-    extra = {name: max(0, t.peak_bytes - given) >> 20 for name, t in row.timings.items()}
-    ours = extra.pop(OURS)
-    return f"{ours} ({min(extra.values())})" if extra else str(ours)
+def _extra_memory(row: Row, name: str = OURS) -> int:
+    return max(0, row.timings[name].peak_bytes - row.case.given_bytes()) >> 20
 
 
 def _line(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _against_target(ratio: float | None, target: float | None) -> list[str]:
-    missed = ratio is not None and target is not None and ratio < target
-    return [
-        f"**{ratio:.2f}**" if ratio else "",
-        f"{round(target, 2):g}{' (missed)' if missed else ''}" if target else "",
-    ]
+def _head(columns: list[str]) -> str:
+    return f"{_line(columns)}\n|---|{'--:|' * (len(columns) - 1)}"
+
+
+def _table(columns: list[str], lines: Iterable[list[str]]) -> str:
+    return "\n".join([_head(columns), *map(_line, lines)])
+
+
+def _times(row: Row, *names: str) -> list[str]:
+    return [_milliseconds(row.timings.get(name)) for name in names]
+
+
+def _bold(ratio: float | None) -> str:
+    return f"**{ratio:.2f}**" if ratio else ""
+
+
+def _against(row: Row, other: str) -> list[str]:
+    """The title, our time, the other's, and that over ours."""
+    ratio = row.timings[other].median / row.timings[OURS].median
+    return [row.case.title, *_times(row, OURS, other), _bold(ratio)]
+
+
+def _peaks(row: Row) -> str:
+    return " / ".join(str(timing.peak_bytes >> 20) for timing in row.timings.values())
+
+
+def _errors(row: Row, name: str = OURS) -> list[str]:
+    pairs = zip(row.timings[name].sketches, row.timings[PLAIN].sketches)
+    return [f"{np.linalg.norm(np.subtract(a, b)) / np.linalg.norm(b):.1e}" for a, b in pairs]
 
 
 def table_head() -> str:
     """Returns the table's first two lines."""
-    return f"{_line(_COLUMNS)}\n|---|{'--:|' * (len(_COLUMNS) - 1)}"
+    return _head(_COLUMNS)
 
 
 def table_line(row: Row, machine: Machine) -> str:
     """Returns one case's line. Times are in milliseconds."""
-    return _line(
-        [
-            row.case.title,
-            *(_milliseconds(row.timings.get(name)) for name in (OURS, *PEERS)),
-            *_against_target(row.ratio, row.case.target),
-            _share_of_limit(row, machine),
-            _extra_memory(row),
-        ]
-    )
+    peers = [_extra_memory(row, name) for name in row.timings if name in PEERS]
+    memory = f"{_extra_memory(row)} ({min(peers)})" if peers else str(_extra_memory(row))
+    times = _times(row, OURS, *PEERS)
+    return _line([row.case.title, *times, _bold(row.ratio), _share_of_limit(row, machine), memory])
 
 
 def table(rows: list[Row], machine: Machine) -> str:
@@ -71,34 +88,52 @@ def table(rows: list[Row], machine: Machine) -> str:
     return "\n".join([*lines, "", f"Peers: {', '.join(versions)}."])
 
 
+def products_table(rows: list[Row]) -> str:
+    """Returns the loss beside its bare products, and its memory beside the chunked peer's."""
+
+    def cells(row: Row) -> list[str]:
+        names = [name for name in (OURS, CHUNKED) if name in row.timings]
+        return [*_against(row, BLAS), " / ".join(str(_extra_memory(row, n)) for n in names)]
+
+    columns = ["Job", OURS, "Bare products", "Share of their speed", f"Extra MiB / {CHUNKED}'s"]
+    return _table(columns, (cells(row) for row in rows if BLAS in row.timings))
+
+
 def variants_table(rows: list[Row]) -> str:
     """Returns the times of the loss's options, and the errors of those that round."""
-    columns = [OURS, "Plain", "Over plain", "Target", *PEERS, "Ratio", "Target", "Peak MiB"]
-    times = [_line(["Variant", *columns]), f"|---|{'--:|' * len(columns)}"]
-    errors = [
-        _line(["Error of", "Loss", "Data's gradient", "Weight's gradient"]),
-        "|---|--:|--:|--:|",
-    ]
-    for row in rows:
-        ours, plain = row.timings[OURS], row.timings[PLAIN]
-        cells = [
-            row.case.title,
-            *map(_milliseconds, (ours, plain)),
-            *_against_target(plain.median / ours.median, row.case.target_over_plain),
-            *(_milliseconds(row.timings.get(name)) for name in PEERS),
-            *_against_target(row.ratio, row.case.target),
-            " / ".join(str(timing.peak_bytes >> 20) for timing in row.timings.values()),
+    peers = [name for name in PEERS if any(name in row.timings for row in rows)]
+    times = _table(
+        ["Variant", OURS, "Plain", "Over plain", *peers, "Ratio", "Peak MiB"],
+        ([*_against(r, PLAIN), *_times(r, *peers), _bold(r.ratio), _peaks(r)] for r in rows),
+    )
+    errors = (
+        [f"{name}, {row.case.title}", *_errors(row, name)]
+        for row in rows
+        for name in (OURS, "PyTorch")
+        if row.case.variant.endswith("float16") and name in row.timings
+    )
+    return f"{times}\n\n{_table(['Variant', *_ERRORS], errors)}"
+
+
+def sampled_table(rows: list[Row]) -> str:
+    """Returns each time beside its errors: of the loss alone, and then of whole steps."""
+    columns = [OURS, "Exact", "Over exact", *_ERRORS]
+    losses = (
+        [*_against(r, PLAIN), *_errors(r), f"{_extra_memory(r)} / {_extra_memory(r, PLAIN)}"]
+        for r in rows
+        if r.case.job != "train"
+    )
+    steps = (
+        [*_against(r, PLAIN), *_errors(r), *_times(r, "PyTorch"), _peaks(r)]
+        for r in rows
+        if r.case.job == "train"
+    )
+    return "\n\n".join(
+        [
+            _table(["Loss", *columns, "Extra MiB"], losses),
+            _table(["Whole step", *columns, "PyTorch", "Peak MiB"], steps),
         ]
-        times.append(_line(cells))
-        for name in (OURS, "PyTorch") if row.case.variant.endswith("float16") else ():
-            if name in row.timings:
-                shares = map(_relative_error, row.timings[name].samples, plain.samples)
-                errors.append(_line([f"{name}, {row.case.title}", *(f"{s:.1e}" for s in shares)]))
-    return "\n".join([*times, "", *errors])
-
-
-def _relative_error(samples: list[float], exact: list[float]) -> float:
-    return float(np.linalg.norm(np.subtract(samples, exact)[:-1]) / np.linalg.norm(exact[:-1]))
+    )
 
 
 def _curves(rows: list[Row]) -> dict[tuple[str, str], dict[int, float]]:

@@ -41,8 +41,10 @@ def _fused_arcface(case: Case, x: Any, w: Any, y: Any) -> Any:
     elif case.variant == "negative_rules":  # Both, with about half of the classes hard.
         options["hard_above"] = options["hard_shift"] = mx.sym.zeros_like(y).astype("float32")
         options["interclass_threshold"] = 0.1
-    elif case.variant == "bfloat16":
+    if case.variant.endswith("bfloat16"):
         options["precision"] = "bfloat16"
+    if case.variant.startswith("sampled"):
+        options["gradient_samples"] = jobs.GRADIENT_SAMPLES
     return mxop_ext.margin_softmax_loss(x, w, y, **options)
 
 
@@ -85,6 +87,7 @@ def _make_training_step(case: Case) -> Callable[[], list[Any]]:
     batch, dim, classes = case.shape
     layouts: dict[str, dict[str, Any]] = {
         "": {},
+        "sampled": {"gradient_samples": jobs.GRADIENT_SAMPLES},
         "partial_fc": {"sample_rate": jobs.SAMPLE_RATE},
         "two_shards": {"devices": [mx.cpu()] * 2},
     }
@@ -111,7 +114,7 @@ def _make_training_step(case: Case) -> Callable[[], list[Any]]:
         loss.backward()
         trainer.step(batch)
         mx.nd.waitall()
-        return [loss]
+        return [loss, data.grad, *(weight.grad() for weight in head.weights)]
 
     return step
 

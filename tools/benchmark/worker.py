@@ -18,7 +18,7 @@ from .jobs import Case, NumpyArray
 
 # Next to a step this long, a cold start does not count.
 _LONG_STEP_SECONDS = 0.4
-_MODULES = {"mxop_ext": "mxnet", "MXNet": "mxnet", "PyTorch": "torch", "JAX": "jax"}
+_MODULES = {"mxop_ext": "mxnet", "MXNet": "mxnet", "PyTorch": "torch", "JAX": "jax", "BLAS": "blas"}
 
 
 def resident_bytes(field: str) -> int:
@@ -34,6 +34,17 @@ def _sample(array: NumpyArray) -> list[float]:
     picks = flat[np.random.default_rng(3).integers(flat.size, size=2000)]
     squares = np.einsum("i,i", flat, flat, dtype=np.float64)
     return [*picks.tolist(), float(np.sqrt(squares / flat.size))]
+
+
+def _sketch(array: NumpyArray) -> list[float]:
+    """Sums of all rows with random signs. Two arrays differ by about the share that theirs do.
+
+    Samples would miss the few large rows of a weight's gradient.
+    """
+    if array.ndim != 2:
+        return array.reshape(-1).tolist()
+    signs = np.random.default_rng(5).choice(np.array([-1, 1], array.dtype), (8, len(array)))
+    return (signs @ array).reshape(-1).tolist()
 
 
 class Worker:
@@ -53,7 +64,7 @@ class Worker:
         self._step = step = self._library.make_step(
             self._contender, Case(job, tuple(shape), dtype=dtype, variant=variant)
         )
-        samples = [_sample(self._library.to_numpy(array)) for array in step()]
+        summaries = [self._summarize(array, sketches=bool(variant)) for array in step()]
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         # The allocator keeps some freed outputs, which shows only after a few steps.
         for _ in range(3 if self._contender.startswith("mxop_ext") else 1):
@@ -61,7 +72,16 @@ class Worker:
             step()
             self._last_seconds = time.perf_counter() - start
         peak = resident_bytes("VmHWM") - before
-        return {"samples": samples, "peak_bytes": peak, "version": self._library.VERSION}
+        return {
+            "samples": [sample for sample, _ in summaries],
+            "sketches": [sketch for _, sketch in summaries],
+            "peak_bytes": peak,
+            "version": self._library.VERSION,
+        }
+
+    def _summarize(self, result: Any, sketches: bool) -> tuple[list[float], list[float]]:
+        array = self._library.to_numpy(result)
+        return _sample(array), _sketch(array) if sketches else []
 
     def time(self, seconds: float) -> float:
         """Runs steps for about this long, and returns the median time of one."""

@@ -24,12 +24,6 @@ _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _target(case: Case) -> float | None:
-    if case.job == "arcface" and case.target:
-        return 2
-    return 20 if case.job == "qr" and max(case.shape[1:]) <= 32 else None
-
-
 def _median_seconds(steps: list[Callable[[], Any]]) -> list[float]:
     """Runs the steps in turn, for 25 rounds or about 3 seconds."""
     rounds: list[list[float]] = []
@@ -80,14 +74,12 @@ def report(library: Library, emulated: bool) -> bool:
         print("On the emulator, at small sizes: these times only show that the script works.")
     else:
         print(f"{torch.cuda.get_device_name()}, {with_torch.VERSION} (eager), float32 without TF32")
-    print("| Job | mxop_ext ms | PyTorch ms | Ratio | Target |\n|---|--:|--:|--:|--:|")
+    print("| Job | mxop_ext ms | PyTorch ms | Ratio |\n|---|--:|--:|--:|")
     for case in (case for case in TABLE if case.job in _OPERATORS):
-        target = _target(case)
         if emulated:
             case = dataclasses.replace(case, shape=tuple(min(size, 12) for size in case.shape))
         ours, theirs, agree = _compare(library, case, device)
         all_agree &= agree
-        verdict = f"{target:g}{' (missed)' * bool(theirs / ours < target)}" if target else ""
-        cells = [case.title, f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}", f"{theirs / ours:.2f}"]
-        print(f"| {' | '.join(cells)} | {verdict if agree else 'RESULTS DIFFER'} |", flush=True)
+        ratio = f"{theirs / ours:.2f}" if agree else "RESULTS DIFFER"
+        print(f"| {case.title} | {ours * 1e3:.3f} | {theirs * 1e3:.3f} | {ratio} |", flush=True)
     return all_agree

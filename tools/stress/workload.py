@@ -25,6 +25,7 @@ HEADS: dict[str, Callable[..., mx.gluon.Block]] = {
     "split": functools.partial(
         mxop_ext.gluon.ElasticFace, sample_rate=0.5, devices=[mx.cpu(0), mx.cpu(1)]
     ),
+    "with a sampled gradient": functools.partial(mxop_ext.gluon.CosFace, gradient_samples=2),
     "with statistics": mxop_ext.gluon.CurricularFace,
 }
 

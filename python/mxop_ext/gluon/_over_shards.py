@@ -197,12 +197,12 @@ def _summarize(
     return _Findings(classes_in_use, sums, *columns)
 
 
-def _draw_settings(centres: Centres, shard: Shard, options: dict[str, Any]) -> dict[str, int]:
+def _draw_settings(centres: Centres, shard: Shard, options: dict[str, Any]) -> dict[str, Any]:
     # A batch with very many labels makes a sample larger, which biases no draw.
     in_use = sum(sample_size(size, centres.sample_rate) for size in centres.sizes)
     return {
-        "gradient_samples": options["gradient_samples"],
-        "smoothed_classes": in_use if options["label_smoothing"] else 0,
+        **{name: options[name] for name in ("gradient_samples", "label_smoothing")},
+        "classes_in_use": in_use,
         "draw_stream": shard.classes.start if centres.gathers_now else 0,
     }
 

@@ -124,7 +124,7 @@ class ListedBackward {
         factors,
         directions,
         std::nullopt};
-    if (options.smoothed_classes == 0 || options.draws_smoothing()) return rows;
+    if (options.label_smoothing == 0 || options.draws_smoothing()) return rows;
     rows.smoothing_row = batch_;
     for (Index n = 0; n < batch_; ++n) {
       AddScaled(directions.Row(batch_), directions.Row(n), factors.uniform[n], dim_);

@@ -57,16 +57,16 @@ struct MarginSoftmaxOptions : Margin {
   Index first_class = 0;
   std::optional<Index> gradient_samples;
   Index draw_stream = 0;
-  Index smoothed_classes = 0;  // Those of all shards, or 0 without label smoothing.
+  Index classes_in_use = 0;  // On all shards. Label smoothing spreads over these.
 
   bool has_negative_rule() const { return interclass_threshold || use_hard_negatives; }
   double filter_above() const { return interclass_threshold.value_or(kAboveAllCosines); }
 
   bool draws_smoothing() const {
-    return gradient_samples && smoothed_classes > 0 && (sub_centers > 1 || has_negative_rule());
+    return gradient_samples && label_smoothing > 0 && (sub_centers > 1 || has_negative_rule());
   }
   double smoothing_floor() const {
-    return draws_smoothing() ? (smoothed_classes - 1.0) / *gradient_samples : 0;
+    return draws_smoothing() ? (classes_in_use - 1.0) / *gradient_samples : 0;
   }
   // A shard cannot know RowGradient::share, which its draws need. So its sums get one more number:
   // zero on the way to the merge, and that share in the gradient that comes back.
@@ -95,15 +95,15 @@ inline constexpr Index kWordsPerRun = 2, kLeastCentresInRun = 48;
 // The length of the float32 array that holds a list of pairs, or 0 if a list would not pay.
 inline Index PairListWords(const MarginSoftmaxOptions& options, Index batch, Index centres) {
   if (!options.gradient_samples || batch > kMostListedRows) return 0;
-  const double classes = centres / options.sub_centers, floor = options.smoothing_floor();
+  const double samples = *options.gradient_samples, classes = centres / options.sub_centers;
+  // On an Ice Lake a listed pair takes six times as long as one in the dense products. But at the
+  // usual scales, a row draws half of its samples or fewer.
+  if (4 * samples * (options.draws_smoothing() ? 2 : 1) > options.classes_in_use) return 0;
   const double in_row =
-      *options.gradient_samples + (options.draws_smoothing() ? classes / std::max(floor, 1.0) : 0);
-  // A pair takes about three times as long in the list as in the dense products, but most rows
-  // draw fewer than they may.
-  if (2 * in_row > classes) return 0;
-  // Over 12 standard deviations beyond the expected number, at the 3 words of a float64 pair.
-  const double words =
-      3 * (1.5 * batch * in_row + 128) + kWordsPerRun * CeilDiv(centres, kLeastCentresInRun);
+      samples + (options.draws_smoothing() ? classes / options.smoothing_floor() : 0);
+  // Room for over 12 standard deviations beyond the expected number, in float64's 3 words a pair.
+  const double pairs = std::min(1.5 * batch * in_row + 128, PaddedBatch(batch) * classes);
+  const double words = 3 * pairs + kWordsPerRun * CeilDiv(centres, kLeastCentresInRun);
   return words <= kMostListWords ? static_cast<Index>(words) : 0;
 }
 

@@ -10,9 +10,9 @@ enum Outputs { kLoss, kPred, kRowSummaries, kInverseLengths, kKeptCosines, kKept
 // In which the two operators differ.
 constexpr std::size_t kCountedRows = kLast, kBestCosine = kLoss, kShardSums = kLast;
 
-// A shard is told these classes. The whole loss has them all.
-Options WithSmoothedClasses(Options options, Index centres) {
-  if (options.label_smoothing > 0) options.smoothed_classes = centres / options.sub_centers;
+// A shard may have been told of more than its own.
+Options WithClassesInUse(Options options, Index centres) {
+  options.classes_in_use = std::max(options.classes_in_use, centres / options.sub_centers);
   return options;
 }
 
@@ -33,9 +33,8 @@ void InferShapes(Shapes& shapes, const Options& options) {
   shapes.in[kSeed].Is(Shape{1});
   shapes.out[kKeptCentres].Is(Shape{options.gradient_samples ? 2 : 1});
   const bool known = batch.size != kUnknownSize && centres != kUnknownSize;
-  shapes.out[kKeptCosines].Is(
-      Shape{known ? KeptWords(WithSmoothedClasses(options, centres), batch.size, centres)
-                  : kUnknownSize});
+  shapes.out[kKeptCosines].Is(Shape{
+      known ? KeptWords(WithClassesInUse(options, centres), batch.size, centres) : kUnknownSize});
   shapes.out[kLast].Is(options.is_shard ? Shape{batch.size, options.shard_sums_size()} : Shape{1});
 }
 
@@ -61,7 +60,7 @@ void InferTypes(Types& types, const Options& options) {
 }
 
 void FillInputs(MarginSoftmaxInputs& job, const UntypedCall& call, const Options& options) {
-  FillMatrices(job, call, WithSmoothedClasses(options, call.in[kWeight].shape.at(0)));
+  FillMatrices(job, call, WithClassesInUse(options, call.in[kWeight].shape.at(0)));
   job.label = call.in[kLabel];
   job.seed = static_cast<const std::int32_t*>(call.in[kSeed].data);
 }
@@ -158,9 +157,10 @@ OperatorSpec Shard() {
   const Operator<Options> op("_mxop_shard", "Sums up each row over some of the classes.");
   // The backward pass reads best_cosine only for its type.
   return OverClasses(AsShard(op), "best_cosine", "sums", {OutGrad(kShardSums), Out(kBestCosine)})
-      .Option("smoothed_classes", &Options::smoothed_classes,
-              "Those of all shards, which gradient_samples needs if the loss is smoothed.",
-              AtLeast(0))
+      .Option("classes_in_use", &Options::classes_in_use,
+              "Those of all shards, for gradient_samples.", AtLeast(0))
+      .Option("label_smoothing", &Options::label_smoothing,
+              "That of the merge. gradient_samples needs to know if there is any.", Between(0, 1))
       .Option("draw_stream", &Options::draw_stream,
               "Tells apart the draws of shards that number their classes alike.",
               Between(0, INT32_MAX))

@@ -8,14 +8,10 @@
 
 namespace mxop {
 
-struct MergeOptions : MarginSoftmaxOptions {
-  Index classes_in_use = 0;  // Fewer with sampling. Label smoothing spreads over these.
-};
-
 // Either pass. The arrays of the other one are absent.
 template <class Xpu, class T>
 struct MergeShards {
-  MergeOptions options;
+  MarginSoftmaxOptions options;
   bool is_backward;
   Tensor<Xpu, 3, T> sums;
   Labels label;  // Only tells the ignored rows. Whoever split the classes has checked the others.

@@ -4,7 +4,7 @@
 namespace mxop {
 namespace {
 
-using Options = MergeOptions;
+using Options = MarginSoftmaxOptions;
 enum Inputs { kSums, kLabel, kSampleM2, kSampleM3 };
 
 void InferShapes(Shapes& shapes, const Options& options) {

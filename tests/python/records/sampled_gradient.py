@@ -78,7 +78,7 @@ def _rising(case):
 
 SEED = np.int32([0])
 
-# With more samples than half of the classes, the CPU draws within its dense products too.
+# With more samples than a quarter of the classes, the CPU draws within its dense products too.
 RECORD = replace(
     loss.RECORD,
     function_name="",
