@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-import time
 from typing import Any
 
 import mxnet as mx
@@ -41,8 +40,8 @@ def true_accept_rate(embeddings: NDArray[Any], labels: NDArray[Any]) -> float:
     return float(np.mean(cosines[same] > np.quantile(cosines[~same], 1 - FALSE_ACCEPT_RATE)))
 
 
-def train(classes: int, steps: int, seed: int, **options: Any) -> tuple[float, float]:
-    """Returns the true-accept rate on unseen people, and the seconds that the training took."""
+def train(classes: int, steps: int, seed: int, **options: Any) -> float:
+    """Returns the true-accept rate on unseen people."""
     people, rng = People(classes + UNSEEN_PEOPLE), np.random.default_rng([1, seed])
     mx.random.seed(seed)
     net = mx.gluon.nn.HybridSequential()
@@ -58,7 +57,6 @@ def train(classes: int, steps: int, seed: int, **options: Any) -> tuple[float, f
         "sgd",
         {"lr_scheduler": schedule, "learning_rate": 0.1, "momentum": 0.9, "wd": 5e-4},
     )
-    start = time.perf_counter()
     for _ in range(steps):
         labels = rng.integers(classes, size=BATCH)
         views = people.views(labels, rng)
@@ -66,26 +64,24 @@ def train(classes: int, steps: int, seed: int, **options: Any) -> tuple[float, f
             loss = head(net(views), mx.nd.array(labels, dtype="int32"))
         loss.backward()
         trainer.step(BATCH)
-        mx.nd.waitall()
-    seconds = time.perf_counter() - start
+        mx.nd.waitall()  # Or the queued steps would pile up.
     unseen = np.arange(classes, classes + UNSEEN_PEOPLE).repeat(VIEWS_EACH)
     embeddings = net(people.views(unseen, np.random.default_rng(2))).asnumpy()
-    return true_accept_rate(embeddings, unseen), seconds
+    return true_accept_rate(embeddings, unseen)
 
 
-def table(results: dict[str, list[tuple[float, float]]]) -> str:
+def table(results: dict[str, list[float]]) -> str:
     """Returns Markdown. Each gradient is compared with the first, seed by seed."""
     lines = [
-        "| Gradient | Accepted, % | Lowest | Highest | Gain ± standard error | Seconds |",
-        "|---|--:|--:|--:|--:|--:|",
+        "| Gradient | Accepted, % | Lowest | Highest | Gain ± standard error |",
+        "|---|--:|--:|--:|--:|",
     ]
-    exact = np.array(next(iter(results.values())))[:, 0]
-    for name, runs in results.items():
-        rates, seconds = np.array(runs).T
-        gains = 100 * (rates - exact)
+    exact = next(iter(results.values()))
+    for name, rates in results.items():
+        gains = 100 * np.subtract(rates, exact)
         gain = f"{gains.mean():+.2f} ± {gains.std(ddof=1) / np.sqrt(len(gains)):.2f}"
         cells = [f"{100 * summary(rates):.1f}" for summary in (np.mean, np.min, np.max)]
-        cells += [gain if gains.any() else "", f"{np.median(seconds):.0f}"]
+        cells.append("" if rates is exact else gain)
         lines.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -105,13 +101,13 @@ def main() -> None:
         {"gradient_samples": 256},
         {"sample_rate": 0.1},
     ]
-    results: dict[str, list[tuple[float, float]]] = {}
+    results: dict[str, list[float]] = {}
     for seed in range(args.seeds):
         for options in choices:
             name = ", ".join(f"`{key}={value}`" for key, value in options.items()) or "Exact"
             result = train(args.classes, args.steps, seed, **options)
             results.setdefault(name, []).append(result)
-            print(f"seed {seed}, {name}: {result[0]:.4f} in {result[1]:.0f} s", file=sys.stderr)
+            print(f"seed {seed}, {name}: {result:.4f}", file=sys.stderr)
     print(table(results))
 
 
