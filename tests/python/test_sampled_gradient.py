@@ -1,5 +1,6 @@
 """The statistics of gradient_samples. Its record checks single draws against a reference."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -141,6 +142,45 @@ def test_far_more_pairs_than_expected_are_all_drawn():
     inputs = [np.array([[1.0, 0]]), weight, np.int32([np.argmin(chosen)]), sampled.SEED]
     _, grads = checks.check(sampled.RECORD, inputs, {"scale": 32.0, "gradient_samples": samples})
     assert grads[1].any(axis=1).sum() == chosen.sum() + 1 > 40 * samples
+
+
+@pytest.mark.kernel
+@pytest.mark.sweep
+@pytest.mark.parametrize("requests", [("write", "add"), ("null", "write"), ("add", "null")])
+@pytest.mark.parametrize("types", [exact.SINGLE, exact.HALF])
+def test_slices_of_several_blocks(types, requests):
+    """A batch that outgrows L2, and enough classes for each thread to take several blocks."""
+    case = sampled.seeded(exact.narrow(types, 150, 523, 2500, scale=16.0, label_smoothing=0.1), 4)
+    checks.check(sampled.RECORD, sampled.RECORD.inputs(case), case.options, requests=requests)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("samples", [100, 2000])
+def test_backward_survives_a_failed_forward_pass(samples):
+    """A static graph then holds what an earlier step left, which was of another size."""
+    function = functools.partial(mxop_ext.margin_softmax_loss, gradient_samples=samples, **OPTIONS)
+    block = modes.Block(function)
+    block.hybridize(static_alloc=True)
+
+    def step(rows, label_type):
+        data, weight, label = map(modes.to_nd, problem(rows=rows, classes=2100))
+        data.attach_grad()
+        with mx.autograd.record():
+            loss = block(data, weight, label.astype(label_type))
+        with contextlib.suppress(mx.MXNetError):
+            loss.wait_to_read()
+        loss.backward()
+        return data.grad.asnumpy()
+
+    mx.random.seed(1)
+    expected = step(64, "int32")
+    for rows in (16, 3, 70):
+        with contextlib.suppress(mx.MXNetError):
+            step(rows, "float16")  # It cannot hold so many classes.
+    with contextlib.suppress(mx.MXNetError):
+        mx.nd.waitall()
+    mx.random.seed(1)
+    np.testing.assert_array_equal(step(64, "int32"), expected)
 
 
 @pytest.mark.kernel

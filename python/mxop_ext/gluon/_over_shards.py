@@ -1,6 +1,6 @@
 """The loss and the best classes of a whole batch, over centres that are sampled or split.
 
-Every shard runs all rows against its own classes, and sums up each row in three numbers. A row's
+Every shard runs all rows against its own classes, and sums up each row in a few numbers. A row's
 owner merges those into its loss, and is the only one to know its margin. All steps are operators
 with gradients, or exchanges with them, so autograd makes the backward pass.
 """
@@ -81,7 +81,7 @@ def losses(
     `options` are those of ``margin_softmax_loss``. Arrays among them have all rows.
     """
     with centres.exchange.together("summarizing") as agreement:
-        # With one seed for all, shards draw what a single weight would.
+        # One seed serves all shards, since the draws go by each centre's place among all.
         seed = None if options["gradient_samples"] is None else new_seed(batch.data)
         found = [_summarize(centres, shard, batch, options, seed) for shard in centres.shards]
         sums = batch.stack([findings.sums for findings in found])

@@ -77,8 +77,8 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         reduction: "sum" adds up the weighted losses, and "mean" divides that by the number of rows
             that are not ignored. Both are over all devices and ranks.
         return_pred: Also returns the best class in use, without the margin.
-        gradient_samples: Makes the gradient in training mode an unbiased estimate from about this
-            many other classes for each row at most, on all shards together. The loss stays exact.
+        gradient_samples: Makes the gradient in training mode an unbiased estimate, for which a
+            row's softmax draws up to about so many classes from all shards. The loss stays exact.
         sample_rate: Below 1, a training step uses the batch's own classes, and others drawn
             uniformly up to this share of each shard. The weight's gradient is then row-sparse.
         devices: Contexts of this process over which the classes are split. One may be named twice.

@@ -157,7 +157,7 @@ class DenseBackward {
 template <class T>
 void Run(const MarginSoftmaxBackward<cpu, T>& job, const Device& device) {
   const Pairs pairs = job.seed ? static_cast<Pairs>(job.kept_centres[1]) : Pairs::kAll;
-  if (pairs == Pairs::kListed) return ListedBackward<T>(job, device).Run();
+  if (pairs == Pairs::kListed && job.CanListPairs()) return ListedBackward<T>(job, device).Run();
   DenseBackward<T>(job, pairs == Pairs::kDrawn, device).Run();
 }
 

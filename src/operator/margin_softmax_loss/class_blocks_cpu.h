@@ -67,6 +67,7 @@ class ClassBlocks {
   }
   // Whole classes fill more than half of that.
   static_assert(CentresFor(Precision::kFloat32) >= 2 * kLeastCentresInRun);
+  static_assert(std::max(CentresFor(Precision::kBfloat16), kMostSubCenters) <= kMostCentresInRun);
 
   Index centres_, size_;
   int threads_;

@@ -34,8 +34,7 @@ class Forward {
         dim_(job.data.cols),
         sub_centers_(job.options.sub_centers),
         wants_pred_(job.options.return_pred && job.pred.request != Request::kSkip),
-        lists_(job.draws && job.kept_cosines.wanted() &&
-               PairListWords(job.options, batch_, job.weight.rows) > 0),
+        lists_(job.draws && job.kept_cosines.wanted() && job.CanListPairs()),
         kept_(KeptCosines<T>(job.kept_cosines.data(), lists_ ? 0 : job.KeptCentres(), batch_)),
         targets_(ReadTargets(job)),
         blocks_(job, device),

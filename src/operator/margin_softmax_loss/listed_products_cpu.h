@@ -34,7 +34,7 @@ class ListedProducts {
       : pairs_(PairRun<T>::Take(arena, candidates)),
         grads_(arena.Take<T>(candidates + kLanes<T>)),
         terms_(arena.Take<Term>(candidates + centres)),
-        centres_(arena.Take<Centre>(centres + 1)) {}
+        centres_(arena.Take<Centre>(centres)) {}
 
   // `weight` and `inverse_lengths` are those of the span, in which the block starts at `first`.
   void Collect(const ListedRows<T>& rows, const PairRun<T>& candidates, Range block, Index first,
@@ -104,6 +104,7 @@ class ListedProducts {
                            Range block) const {
     const BlockKeys keys = KeysOfBlock(rows.sieved.keys, block);
     PairRun<T> passed = pairs_;
+    if (!candidates.HasRowsBelow(rows.directions.rows)) return passed;  // Noise, as in PairList.
     rows.sieve.template SiftRun<kHasRule>(rows.sieved, candidates, keys, passed);
     const CosineGrads<T, kHasRule, true> differentiate(*rows.sieved.options, rows.factors,
                                                        !rows.smoothing_row);

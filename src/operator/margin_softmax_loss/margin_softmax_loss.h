@@ -82,8 +82,8 @@ template <class T>
 inline constexpr T kHidden = std::numeric_limits<T>::lowest();
 
 // The cosines of the first centres are kept for the backward pass, centre by centre; the others are
-// computed again, which takes a fourth matrix product. The budget leaves 64 MiB of the promised
-// 256 MiB to the workspace.
+// computed again, which takes a fourth matrix product. The budget leaves 64 MiB of the exact
+// loss's promised 256 MiB to the workspace.
 inline constexpr Index kKeptCosineBytes = 192 << 20;
 // A centre's cosines fill whole vectors on every device.
 inline Index PaddedBatch(Index batch) { return RoundUp(batch, 16); }
@@ -91,6 +91,7 @@ inline Index PaddedBatch(Index batch) { return RoundUp(batch, 16); }
 // The limits and the overhead of pair_list_cpu.h.
 inline constexpr Index kMostListedRows = 1 << 24, kMostListWords = 1 << 30;
 inline constexpr Index kWordsPerRun = 2, kLeastCentresInRun = 48;
+inline constexpr std::uint32_t kMostCentresInRun = 256;
 
 // The length of the float32 array that holds a list of pairs, or 0 if a list would not pay.
 inline Index PairListWords(const MarginSoftmaxOptions& options, Index batch, Index centres) {
@@ -99,10 +100,12 @@ inline Index PairListWords(const MarginSoftmaxOptions& options, Index batch, Ind
   // On an Ice Lake a listed pair takes six times as long as one in the dense products. But at the
   // usual scales, a row draws half of its samples or fewer.
   if (4 * samples * (options.draws_smoothing() ? 2 : 1) > options.classes_in_use) return 0;
-  const double in_row =
-      samples + (options.draws_smoothing() ? classes / options.smoothing_floor() : 0);
-  // Room for over 12 standard deviations beyond the expected number, in float64's 3 words a pair.
-  const double pairs = std::min(1.5 * batch * in_row + 128, PaddedBatch(batch) * classes);
+  // The vectors' spare rows take part in the smoothing's draws.
+  const double all_pairs = PaddedBatch(batch) * classes;
+  const double expected =
+      batch * samples + (options.draws_smoothing() ? all_pairs / options.smoothing_floor() : 0);
+  // Room for over 12 standard deviations beyond that, in float64's 3 words a pair.
+  const double pairs = std::min(1.5 * expected + 128, all_pairs);
   const double words = 3 * pairs + kWordsPerRun * CeilDiv(centres, kLeastCentresInRun);
   return words <= kMostListWords ? static_cast<Index>(words) : 0;
 }
@@ -137,6 +140,8 @@ struct MarginSoftmaxInputs {
            (options.is_shard && !IsClass(value - options.first_class, classes()));
   }
   MXOP_SHARED bool Counts(Index row) const { return row < data.rows && !IsIgnored(label[row]); }
+
+  bool CanListPairs() const { return PairListWords(options, data.rows, weight.rows) > 0; }
 
   // The weight's row for a sample. The summary may be noise, if the forward pass failed.
   MXOP_SHARED Index TargetRow(Index target, const TargetAngle& angle) const {

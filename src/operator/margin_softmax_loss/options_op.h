@@ -68,8 +68,9 @@ Operator<Options> WithPrecision(Operator<Options> op) {
 template <class Options>
 Operator<Options> WithGradientSamples(Operator<Options> op) {
   return op.Option("gradient_samples", &Options::gradient_samples,
-                   "In training mode, a row's gradient takes about this many of the other classes "
-                   "at most, drawn so that it is unbiased. The loss stays exact.",
+                   "In training mode, a row's softmax draws up to about this many classes for an "
+                   "unbiased gradient. The loss stays exact. It needs a new seed at each step, "
+                   "which mxop_ext.margin_softmax_loss draws.",
                    AtLeast(1));
 }
 

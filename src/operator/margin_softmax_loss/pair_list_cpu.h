@@ -11,9 +11,7 @@
 namespace mxop::MXOP_TARGET {
 
 // A pair's row and its centre within the block share 32 bits.
-inline constexpr std::uint32_t kMostCentresInRun = 256;
-static_assert(kMostSubCenters <= kMostCentresInRun &&
-              kMostListedRows * kMostCentresInRun <= 1ll << 32);
+static_assert(kMostListedRows * kMostCentresInRun <= 1ll << 32);
 
 template <class U>
 MXOP_INLINE U PlaceOfPair(U row, std::uint32_t centre) {
@@ -38,6 +36,12 @@ struct PairRun {
   // With room for a vector past the last pair.
   static PairRun Take(Arena& arena, Index pairs) {
     return {arena.Take<std::uint32_t>(pairs + kLanes<T>), arena.Take<T>(pairs + kLanes<T>), 0};
+  }
+
+  bool HasRowsBelow(Index rows) const {
+    std::uint32_t highest = 0;
+    for (Index pair = 0; pair < size; ++pair) highest = std::max(highest, places[pair]);
+    return highest / kMostCentresInRun < rows;
   }
 
   Index Row(Index pair) const { return places[pair] / kMostCentresInRun; }
@@ -95,7 +99,9 @@ class PairList {
   void Clear() const { std::fill_n(runs_, blocks_, Run{}); }
 
   PairRun<T> operator[](Index block) const {
-    const Run run = runs_[block];
+    Run run = runs_[block];
+    // After a failed forward pass the list is noise, which must still lead nowhere else.
+    if (run.first < 0 || run.size < 0 || Index{run.first} + run.size > capacity_) run = {};
     return {places_ + run.first, cosines_ + run.first, run.size};
   }
 
