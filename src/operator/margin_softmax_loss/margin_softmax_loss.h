@@ -31,93 +31,19 @@
 
 #include <algorithm>
 #include <limits>
-#include <optional>
 
 #include "kernel/labels.h"
 #include "kernel/stored_rows.h"
 #include "kernel/workspace.h"
 #include "operator/margin_softmax_loss/draws.h"
-#include "operator/margin_softmax_loss/rows.h"
+#include "operator/margin_softmax_loss/kept_memory.h"
 
 namespace mxop {
-
-enum class Reduction { kNone, kMean, kSum };
-
-struct MarginSoftmaxOptions : Margin {
-  Index ignore_label = -1;
-  std::optional<Index> num_classes;
-  bool return_pred = false;
-  Index sub_centers = 1;
-  Precision precision = Precision::kFloat32;
-  std::optional<double> interclass_threshold;
-  Reduction reduction = Reduction::kNone;
-  bool use_sample_m2 = false, use_sample_m3 = false, use_hard_negatives = false;
-  // A shard's classes start at first_class. It takes any other label for another shard's.
-  bool is_shard = false;
-  Index first_class = 0;
-  std::optional<Index> gradient_samples;
-  Index draw_stream = 0;
-  Index classes_in_use = 0;  // On all shards. Label smoothing spreads over these.
-
-  bool has_negative_rule() const { return interclass_threshold || use_hard_negatives; }
-  double filter_above() const { return interclass_threshold.value_or(kAboveAllCosines); }
-
-  bool draws_smoothing() const {
-    return gradient_samples && label_smoothing > 0 && (sub_centers > 1 || has_negative_rule());
-  }
-  double smoothing_floor() const {
-    return draws_smoothing() ? (classes_in_use - 1.0) / *gradient_samples : 0;
-  }
-  // A shard cannot know RowGradient::share, which its draws need. So its sums get one more number:
-  // zero on the way to the merge, and that share in the gradient that comes back.
-  Index shard_sums_size() const { return kShardSumsSize + gradient_samples.has_value(); }
-};
-
-// A class's centres go through the kernels together, so their number bounds the workspace.
-inline constexpr Index kMostSubCenters = 256;
 
 // In place of a hidden cosine. Its exponential is zero, and it is finite so that its product with
 // that zero is zero too.
 template <class T>
 inline constexpr T kHidden = std::numeric_limits<T>::lowest();
-
-// The cosines of the first centres are kept for the backward pass, centre by centre; the others are
-// computed again, which takes a fourth matrix product. The budget leaves 64 MiB of the exact
-// loss's promised 256 MiB to the workspace.
-inline constexpr Index kKeptCosineBytes = 192 << 20;
-// A centre's cosines fill whole vectors on every device.
-inline Index PaddedBatch(Index batch) { return RoundUp(batch, 16); }
-
-// The limits and the overhead of pair_list_cpu.h.
-inline constexpr Index kMostListedRows = 1 << 24, kMostListWords = 1 << 30;
-inline constexpr Index kWordsPerRun = 2, kLeastCentresInRun = 48;
-inline constexpr std::uint32_t kMostCentresInRun = 256;
-
-// The length of the float32 array that holds a list of pairs, or 0 if a list would not pay.
-inline Index PairListWords(const MarginSoftmaxOptions& options, Index batch, Index centres) {
-  if (!options.gradient_samples || batch > kMostListedRows) return 0;
-  const double samples = *options.gradient_samples, classes = centres / options.sub_centers;
-  // On an Ice Lake a listed pair takes six times as long as one in the dense products. But at the
-  // usual scales, a row draws half of its samples or fewer.
-  if (4 * samples * (options.draws_smoothing() ? 2 : 1) > options.classes_in_use) return 0;
-  // The vectors' spare rows take part in the smoothing's draws.
-  const double all_pairs = PaddedBatch(batch) * classes;
-  const double expected =
-      batch * samples + (options.draws_smoothing() ? all_pairs / options.smoothing_floor() : 0);
-  // Room for over 12 standard deviations beyond that, in float64's 3 words a pair.
-  const double pairs = std::min(1.5 * expected + 128, all_pairs);
-  const double words = 3 * pairs + kWordsPerRun * CeilDiv(centres, kLeastCentresInRun);
-  return words <= kMostListWords ? static_cast<Index>(words) : 0;
-}
-
-// The length of the float32 array that holds such a list, or else the kept cosines. MXNet infers
-// shapes without knowing types, so float64 cosines get the same bytes, and half as many are kept.
-inline Index KeptWords(const MarginSoftmaxOptions& options, Index batch, Index centres) {
-  if (const Index words = PairListWords(options, batch, centres)) return words;
-  constexpr Index kMost = kKeptCosineBytes / sizeof(float);
-  return std::clamp<Index>(PaddedBatch(std::min(batch, kMost)) * std::min(centres, kMost), 1,
-                           kMost);
-}
 
 // What both passes are given.
 struct MarginSoftmaxInputs {
