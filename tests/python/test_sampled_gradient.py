@@ -188,7 +188,7 @@ def test_backward_survives_a_failed_forward_pass(samples):
 def test_any_scale_draws_among_equal_centres(scale):
     data, weight, label = problem("equal", rows=1)
     inputs = [data.astype("float32"), np.sign(weight).astype("float32"), label]
-    drawn = draws(inputs, 20, gradient_samples=30, scale=scale)[2].any(axis=2).sum(axis=1)
+    drawn = draws(inputs, 20, gradient_samples=30, scale=scale, m3=0.35)[2].any(axis=2).sum(axis=1)
     assert 26 < drawn.mean() < 36
 
 
