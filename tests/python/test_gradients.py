@@ -54,13 +54,16 @@ def gradients(params):
     return [[dense(g) for g in p.list_grad()] for p in params.values() if p.grad_req != "null"]
 
 
+@pytest.mark.parametrize("samples", [None, 3])
 @pytest.mark.parametrize("sample_rate", [1, 0.25])
 @pytest.mark.parametrize(
     ("contexts", "split", "summed"),
     [(TWO[:1], False, False), *((TWO, a, b) for a in (False, True) for b in (False, True))],
 )
-def test_each_shard_and_each_copy_counts_once(contexts, split, summed, sample_rate):
-    params, trainer, head = after_backward(contexts, split, sample_rate=sample_rate)
+def test_each_shard_and_each_copy_counts_once(contexts, split, summed, sample_rate, samples):
+    params, trainer, head = after_backward(
+        contexts, split, sample_rate=sample_rate, gradient_samples=samples
+    )
     expected = norm_of(sum(copies) for copies in gradients(params))
     if summed:
         trainer.allreduce_grads()
