@@ -74,8 +74,7 @@ def under_memory_cap() -> str:
 
     refusals: collections.Counter[str] = collections.Counter()
     for record, function, arrays in jobs:
-        # The sampled gradient needs most: 2 KiB for each thread and each of 600,000 rows.
-        for spare in range(4 * MIB, 4096 * MIB, 8 * MIB):
+        for spare in range(4 * MIB, 2048 * MIB, 8 * MIB):
             mx.nd.waitall()
             with memory_cap(spare), outcome() as errors:
                 forward_and_backward(function, arrays)

@@ -23,7 +23,7 @@ class Lister {
     Sieve<T> sieve;
     OthersOfRows* elsewhere;  // The other threads' sums at the last stop.
     PairRun<T> pairs;         // Of its last block.
-    PairRun<T> spare;
+    PairRun<T> piece;         // For Thin.
     std::optional<Index> waiting_block = {};
   };
 
@@ -35,7 +35,7 @@ class Lister {
             return Thread{{own, padded},
                           own.Take<OthersOfRows>(padded / kLanes<double>),
                           PairRun<T>::Take(own, blocks.largest() * padded),
-                          PairRun<T>::Take(own, blocks.largest() * padded)};
+                          PairRun<T>::Take(own, kPairsInPiece)};
           })) {}
 
     std::uint32_t* row_keys;
@@ -92,6 +92,8 @@ class Lister {
   bool has_overflowed() const { return has_overflowed_; }
 
  private:
+  static constexpr Index kPairsInPiece = 1024;  // Few enough to stay in L1.
+
   bool Append(Index block, const PairRun<T>& pairs) {
     const Index first = used_.fetch_add(pairs.size, std::memory_order_relaxed);
     if (first + pairs.size > list_.capacity()) return false;
@@ -119,18 +121,26 @@ class Lister {
       own.elsewhere[i] = sums;
     }
     RaiseFloors(thread);
-    const auto sift = [&](Index block, const PairRun<T>& pairs) {
-      own.sieve.template SiftRun<kHasRule>(rows_, pairs, KeysOfBlock(rows_.keys, blocks_[block]),
-                                           own.spare);
-    };
     for (Index block = thread; block < blocks_.count(); block += blocks_.threads()) {
-      if (list_[block].size == 0) continue;
-      sift(block, list_[block]);
-      list_.Replace(block, own.spare);
+      if (list_[block].size > 0) list_.Shorten(block, Thin<kHasRule>(own, block, list_[block]));
     }
-    if (!own.waiting_block) return;
-    sift(*own.waiting_block, own.pairs);
-    std::swap(own.pairs, own.spare);
+    if (own.waiting_block) own.pairs.size = Thin<kHasRule>(own, *own.waiting_block, own.pairs);
+  }
+
+  // Moves the pairs that still pass to the front of the run, and returns their number. The sieve
+  // stores whole vectors, which could reach into the next run, so it writes to a piece of its own.
+  template <bool kHasRule>
+  Index Thin(Thread& own, Index block, const PairRun<T>& run) const {
+    const BlockKeys keys = KeysOfBlock(rows_.keys, blocks_[block]);
+    Index passed = 0;
+    for (Index first = 0; first < run.size; first += kPairsInPiece) {
+      const PairRun<T> source{run.places + first, run.cosines + first,
+                              std::min(kPairsInPiece, run.size - first)};
+      own.sieve.template SiftRun<kHasRule>(rows_, source, keys, own.piece);
+      own.piece.CopyTo(run.places + passed, run.cosines + passed);
+      passed += own.piece.size;
+    }
+    return passed;
   }
 
   const MarginSoftmaxOptions& options_;

@@ -38,6 +38,12 @@ struct PairRun {
     return {arena.Take<std::uint32_t>(pairs + kLanes<T>), arena.Take<T>(pairs + kLanes<T>), 0};
   }
 
+  // The new place may overlap this one.
+  void CopyTo(std::uint32_t* new_places, T* new_cosines) const {
+    std::memmove(new_places, places, size * sizeof(*places));
+    std::memmove(new_cosines, cosines, size * sizeof(*cosines));
+  }
+
   bool HasRowsBelow(Index rows) const {
     std::uint32_t highest = 0;
     for (Index pair = 0; pair < size; ++pair) highest = std::max(highest, places[pair]);
@@ -107,14 +113,12 @@ class PairList {
 
   // `pairs` may overlap their new place.
   void Put(Index block, Index first, const PairRun<T>& pairs) const {
-    std::memmove(places_ + first, pairs.places, pairs.size * sizeof(*places_));
-    std::memmove(cosines_ + first, pairs.cosines, pairs.size * sizeof(*cosines_));
+    pairs.CopyTo(places_ + first, cosines_ + first);
     runs_[block] = {static_cast<std::int32_t>(first), static_cast<std::int32_t>(pairs.size)};
   }
 
-  // With no more pairs than the block has.
-  void Replace(Index block, const PairRun<T>& pairs) const {
-    Put(block, runs_[block].first, pairs);
+  void Shorten(Index block, Index size) const {
+    runs_[block].size = static_cast<std::int32_t>(size);
   }
 
   // Returns the number of pairs.
