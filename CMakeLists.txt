@@ -31,6 +31,7 @@ mxop_add_operator(margin_softmax_loss)
 mxop_add_operator(matmul)
 mxop_add_operator(qr)
 mxop_add_operator(runtime_info)
+mxop_add_operator(second_order)
 mxop_add_operator(select_classes)
 mxop_add_operator(top_classes)
 

@@ -19,6 +19,7 @@ from ._mpi.errors import CheckpointError
 from .clipping import clip_global_norm
 from .linalg import batch_l2_norm_squared, inv, matmul, patch_np_linalg, qr
 from .margin import am_softmax, l_softmax, margin_softmax_loss
+from .second_order import patch_second_order
 
 _library.load()
 __version__ = _library.VERSION
@@ -39,6 +40,7 @@ __all__ = [
     "margin_softmax_loss",
     "matmul",
     "patch_np_linalg",
+    "patch_second_order",
     "qr",
     "runtime_info",
     "save_checkpoint",

@@ -116,4 +116,5 @@ def runtime_info() -> RuntimeInfo:
 
 def registered_operators() -> list[str]:
     """Returns the names that the plugin's public operators have in saved graphs."""
-    return sorted(n for n in dir(mx.nd) if n.startswith("mxop_") or n in ("AmSoftmax", "LSoftmax"))
+    names = {n for n in dir(mx.nd) if n.startswith("mxop_") or n in ("AmSoftmax", "LSoftmax")}
+    return sorted(names - {"mxop_patch_second_order"})  # A switch, which no graph holds.

@@ -8,7 +8,8 @@
 //     nnvm::Node. We read those types through the mirrors below and never construct, copy or
 //     destroy one: the host does that, through its C API.
 //  3. std::function<R(A...)> calls its invoker with A..., not A&&.... A callback that we hand to
-//     the host needs an invoker of that signature, and we must never call a function of the host's.
+//     the host needs an invoker of that signature, and we may call a function of the host's only
+//     if all of its parameters are references.
 //
 // For a host built by a later compiler, the mirrors are the real types and the rest is a no-op.
 #pragma once
@@ -141,6 +142,14 @@ void SetAttribute(const nnvm::Op& op, const char* key, Value value) {
 template <class Callback>
 void SetCallback(const nnvm::Op& op, const char* key, Callback callback) {
   SetAttribute(op, key, ForHost(std::move(callback)));
+}
+
+// Puts `wrapper(original, arguments...)` in the place of a callback of the host's.
+template <class R, class... A, class Wrapper>
+void WrapCallback(const nnvm::Op& op, const char* key,
+                  const std::function<R(const A&...)>& original, Wrapper wrapper) {
+  SetCallback<std::function<R(const A&...)>>(
+      op, key, [original, wrapper](const A&... args) { return wrapper(original, args...); });
 }
 
 // A variable of MXNet's engine, which goes once its last user has run.

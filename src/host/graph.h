@@ -23,9 +23,10 @@ class Graph {
   Attributes attributes;
   std::vector<Value> in, out, out_grad;
 
-  // Adds a node and returns its first output.
+  // Adds a node and returns its first output. One of MXNet's backward operators takes its shapes
+  // and its state from the node that made `forward`.
   Value Apply(const std::string& op, const std::vector<Value>& inputs,
-              const Attributes& options = {});
+              const Attributes& options = {}, const Value& forward = {});
 
   Value ZerosLike(const Value& value) { return Apply("zeros_like", {value}); }
 

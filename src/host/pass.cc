@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "host/abi.h"
+#include "host/callbacks.h"
 #include "host/scratch.h"
 #include "host/services.h"
 
@@ -83,8 +84,6 @@ bool IsInControlFlow(const nnvm::NodeAttrs& attrs) {
   return std::any_of(attributes.begin(), attributes.end(),
                      [](const auto& item) { return item.first == "__subgraph_name__"; });
 }
-
-Value ToValue(const nnvm::NodeEntry& entry) { return {entry.node, entry.index, entry.version}; }
 
 }  // namespace
 
@@ -367,10 +366,7 @@ std::vector<nnvm::NodeEntry> Pass::Gradient(const nnvm::ObjectPtr& node,
                                                       : ApplyBackwardPass(graph, parsed->options);
   std::vector<nnvm::NodeEntry> entries;
   for (std::size_t i = 0; i < pass_.reads.size(); ++i) {
-    if (!Find(parsed->reads, pass_.reads[i])) continue;
-    const Value& value = gradients.at(i);
-    entries.emplace_back(std::static_pointer_cast<nnvm::Node>(value.node), value.index,
-                         value.version);
+    if (Find(parsed->reads, pass_.reads[i])) entries.push_back(ToEntry(gradients.at(i)));
   }
   return entries;
 }

@@ -1,8 +1,8 @@
 // Enters operators into MXNet's registry.
 #include <algorithm>
-#include <new>
 
 #include "host/abi.h"
+#include "host/callbacks.h"
 #include "host/pass.h"
 #include "host/services.h"
 
@@ -13,16 +13,7 @@ namespace {
 template <class R, class... A>
 std::function<R(A...)> Bind(const Pass& pass, const std::string& name,
                             R (Pass::*method)(A...) const) {
-  return [=](A... args) -> R {
-    try {
-      return (pass.*method)(args...);
-    } catch (const std::bad_alloc&) {
-      throw dmlc::Error("MXNetError: " + name + ": the process is out of memory");
-    } catch (const std::exception& error) {
-      // The C API catches only this type in some places, and Python reads the prefix as the class.
-      throw dmlc::Error("MXNetError: " + name + ": " + error.what());
-    }
-  };
+  return [=](A... args) { return NamingErrors(name, [&] { return (pass.*method)(args...); }); };
 }
 
 // For an operator that only has a gradient. MXNet would otherwise make its sparse inputs dense.

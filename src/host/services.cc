@@ -27,6 +27,8 @@ int HostThreadCount() {
   return std::max(1, mxnet::engine::OpenMP::Get()->GetRecommendedOMPThreadCount(true));
 }
 
+std::string HostRelease() { return Text(MXNET_MAJOR, ".", MXNET_MINOR); }
+
 bool HostHasFeature(const char* name) {
   const LibFeature* features = nullptr;
   std::size_t count = 0;

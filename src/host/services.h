@@ -4,8 +4,12 @@
 #include <mxnet/base.h>
 
 #include <cstddef>
+#include <string>
 
 namespace mxop {
+
+// Such as "1.9".
+std::string HostRelease();
 
 // As in mx.runtime.Features.
 bool HostHasFeature(const char* name);

@@ -1,0 +1,194 @@
+#include "host/recorded_gradients.h"
+
+#include <mxnet/c_api.h>
+#include <mxnet/imperative.h>
+
+#include <algorithm>
+#include <set>
+
+#include "host/abi.h"
+#include "host/callbacks.h"
+
+namespace mxop {
+namespace {
+
+using Entries = std::vector<nnvm::NodeEntry>;
+using Record = mxnet::Imperative::AGInfo;
+
+const std::string kBackward = "_backward_";
+// A node has no other room for what only the moment of its recording knows. Autograd names it
+// node_<number>.
+const std::string kInTraining = "_in_training", kInPrediction = "_in_prediction";
+
+std::set<const nnvm::Op*>& OperatorsWithRules() {
+  static std::set<const nnvm::Op*> operators;
+  return operators;
+}
+
+bool IsBackward(const std::string& op) { return op.rfind(kBackward, 0) == 0; }
+std::string ForwardName(const std::string& op) {
+  return IsBackward(op) ? op.substr(kBackward.size()) : op;
+}
+
+// Null outside autograd.
+const Record* RecordOf(const nnvm::ObjectPtr& node) {
+  const dmlc::any& info = abi::View(*node).info;
+  return info.empty() ? nullptr : &dmlc::get<Record>(info);
+}
+
+// A backward pass is a second one from the moment that it meets a backward operator. Nothing
+// announces its end, but the nodes that it made go with it.
+thread_local std::weak_ptr<nnvm::Node> node_of_second_pass;
+
+bool IsInSecondPass(const nnvm::ObjectPtr& node) {
+  return !node_of_second_pass.expired() && RecordOf(node) != nullptr;
+}
+
+// MXNet passes gradients without nodes when it only wants to learn which arrays a rule reads.
+bool IsOnlyAsking(const Entries& out_grads) {
+  return out_grads.empty() || out_grads[0].node == nullptr;
+}
+
+bool IsZeros(const nnvm::NodeEntry& entry) { return Graph::IsZeros(ToValue(entry)); }
+
+Graph GraphAt(const nnvm::ObjectPtr& node) {
+  Graph graph;
+  graph.name = abi::View(*node).attrs.name;
+  graph.attributes = abi::Items(abi::View(*node).attrs.dict);
+  for (const nnvm::NodeEntry& input : abi::View(*node).inputs) graph.in.push_back(ToValue(input));
+  return graph;
+}
+
+RecordedCall CallAt(const nnvm::ObjectPtr& node, const Entries& out_grads) {
+  const auto info = [](const Value& value) {
+    const mxnet::NDArray& array = RecordOf(ToEntry(value).node)->outputs.at(value.index);
+    return ArrayInfo{{array.shape().begin(), array.shape().end()}, DType(array.dtype())};
+  };
+  RecordedCall call{GraphAt(node), abi::View(*node).attrs.op->name, {}, {}};
+  for (std::uint32_t i = 0; i < out_grads.size(); ++i) {
+    call.out.push_back({node, i});
+    call.out_grad.push_back(ToValue(out_grads[i]));
+  }
+  std::transform(call.in.begin(), call.in.end(), std::back_inserter(call.in_info), info);
+  std::transform(call.out.begin(), call.out.end(), std::back_inserter(call.out_info), info);
+  return call;
+}
+
+// Whether autograd adds to a dense gradient for this input.
+bool Accumulates(const Value& input) {
+  const Record* record = RecordOf(ToEntry(input).node);
+  return record != nullptr && record->grad_req == mxnet::kAddTo &&
+         record->out_grads.at(0).storage_type() == mxnet::kDefaultStorage;
+}
+
+// The gradient of any operator in a second backward pass.
+Entries Guarded(const nnvm::FGradient& gradient, const nnvm::ObjectPtr& node, Entries out_grads) {
+  Graph graph = GraphAt(node);
+  Entries in_grads;
+  // Many rules have zeros for an input. Most of MXNet's layers would multiply them out, and
+  // zeros_like crashes if it runs on an array that autograd has let go. So zeros are passed on
+  // without being computed, down to the variables, which are always there.
+  if (std::all_of(out_grads.begin(), out_grads.end(), IsZeros)) {
+    for (const Value& input : graph.in) in_grads.push_back(ToEntry(graph.ZerosLike(input)));
+    return in_grads;
+  }
+  for (nnvm::NodeEntry& out_grad : out_grads) {  // What MXNet has for an output that nothing used.
+    if (IsZeros(out_grad)) out_grad = ToEntry(graph.Apply("_zeros_without_dtype", {}));
+  }
+  in_grads = gradient(node, out_grads);
+  // Not every operator can add to its output: the backward pass of `mean` divides what was there.
+  for (std::size_t i = 0; i < in_grads.size(); ++i) {
+    if (!Accumulates(graph.in.at(i)) || IsZeros(in_grads[i])) continue;
+    in_grads[i] = ToEntry(graph.Apply("_mul_scalar", {ToValue(in_grads[i])}, {{"scalar", "1"}}));
+  }
+  return in_grads;
+}
+
+}  // namespace
+
+void SetGradient(const std::string& op, RecordedGradient rule) {
+  const auto gradient = [=](const nnvm::ObjectPtr& node, const Entries& out_grads) {
+    abi::Node& view = abi::View(*node);
+    if (IsOnlyAsking(out_grads)) {  // The call is being recorded: it keeps all of its inputs.
+      bool training = false;
+      MXAutogradIsTraining(&training);
+      view.attrs.name += training ? kInTraining : kInPrediction;
+      return view.inputs;
+    }
+    return NamingErrors(ForwardName(op), [&] {
+      const auto was = [&](const std::string& mode) {
+        return view.attrs.name.find(mode) != std::string::npos;
+      };
+      Require(RecordOf(node) != nullptr && (was(kInTraining) || was(kInPrediction)),
+              "a second order needs a first gradient that autograd recorded after the call of "
+              "patch_second_order");
+      RecordedCall call = CallAt(node, out_grads);
+      call.in_training = was(kInTraining);
+      const std::vector<Value> values = rule(call);
+      Entries in_grads;
+      for (std::size_t i = 0; i < call.in.size(); ++i) {
+        in_grads.push_back(ToEntry(values.at(i).node ? values[i] : call.ZerosLike(call.in[i])));
+      }
+      return in_grads;
+    });
+  };
+  abi::SetCallback<nnvm::FGradient>(*nnvm::Op::Get(op), "FGradient", gradient);
+  OperatorsWithRules().insert(nnvm::Op::Get(op));
+}
+
+void AmendGradient(const std::string& op_name, RecordedGradient rule) {
+  const nnvm::Op* op = nnvm::Op::Get(op_name);
+  abi::WrapCallback(
+      *op, "FGradient", nnvm::Op::GetAttr<nnvm::FGradient>("FGradient")[op],
+      [rule](const auto& original, const nnvm::ObjectPtr& node, const Entries& out_grads) {
+        Entries in_grads = original(node, out_grads);
+        if (IsOnlyAsking(out_grads) || !IsInSecondPass(node)) return in_grads;
+        RecordedCall call = CallAt(node, out_grads);
+        const std::vector<Value> added = NamingErrors(call.op, [&] { return rule(call); });
+        for (std::size_t i = 0; i < in_grads.size(); ++i) {
+          if (added.at(i).node) in_grads[i] = ToEntry(call.Add(ToValue(in_grads[i]), added[i]));
+        }
+        return in_grads;
+      });
+}
+
+// MXNet asks for this only where there is no forward node, which is never so in a first pass.
+void GiveOutputsTheShapesOfOperands(const std::string& op_name) {
+  const nnvm::Op* op = nnvm::Op::Get(op_name);
+  if (nnvm::Op::GetAttr<mxnet::FInferShape>("FInferShape").count(op)) return;
+  const auto infer = [](const nnvm::NodeAttrs&, mxnet::ShapeVector* in, mxnet::ShapeVector* out) {
+    for (std::size_t i = 0; i < out->size(); ++i) (*out)[i] = in->at(i + 1);
+    return std::all_of(in->begin(), in->end(),
+                       [](const auto& shape) { return mxnet::shape_is_known(shape); });
+  };
+  abi::SetCallback<mxnet::FInferShape>(*op, "FInferShape", infer);
+}
+
+void ReplaceOptions(const Value& output, const Attributes& options) {
+  abi::NodeAttrs& attrs = abi::View(*ToEntry(output).node).attrs;
+  attrs.parsed = abi::View(*abi::NewNode(attrs.op->name, options)).attrs.parsed;
+}
+
+bool LacksForwardNode(const Value& value) {
+  const abi::Node& view = abi::View(*ToEntry(value).node);
+  return view.control_deps.empty() &&
+         nnvm::Op::GetAttr<bool>("TIsBackward").get(view.attrs.op, false);
+}
+
+void GuardSecondPasses() {
+  const auto& gradients = nnvm::Op::GetAttr<nnvm::FGradient>("FGradient");
+  for (const nnvm::Op* op : dmlc::Registry<nnvm::Op>::List()) {
+    if (!gradients.count(op)) continue;
+    const bool starts = IsBackward(op->name) || OperatorsWithRules().count(op) != 0;
+    abi::WrapCallback(
+        *op, "FGradient", gradients[op],
+        [starts](const auto& original, const nnvm::ObjectPtr& node, const Entries& out_grads) {
+          if (IsOnlyAsking(out_grads)) return original(node, out_grads);
+          if (starts && node_of_second_pass.expired()) node_of_second_pass = out_grads[0].node;
+          return IsInSecondPass(node) ? Guarded(original, node, out_grads)
+                                      : original(node, out_grads);
+        });
+  }
+}
+
+}  // namespace mxop

@@ -1,0 +1,97 @@
+#include "host/repairs.h"
+
+#include <dlfcn.h>
+#include <mxnet/c_api.h>
+#include <mxnet/ndarray.h>
+
+#include "host/abi.h"
+#include "host/services.h"
+
+namespace mxop {
+namespace {
+
+using Arrays = std::vector<mxnet::NDArray>;
+using Requests = std::vector<mxnet::OpReqType>;
+enum Outputs { kData, kWeight, kBias };
+
+template <class Compute, class Wrapper>
+void Wrap(const char* op_name, const char* key, Wrapper wrapper) {
+  const nnvm::Op* op = nnvm::Op::Get(op_name);
+  abi::WrapCallback(*op, key, nnvm::Op::GetAttr<Compute>(key)[op], wrapper);
+}
+
+// Dropout forgets in its backward pass that it has dropped anything, so each later one lets the
+// whole gradient through. A rule cannot do without that pass: only it can read cuDNN's mask.
+void MakeDropoutRemember(const char* key) {
+  // The first members of mxnet::op::DropoutOp, for which MXNet ships no header.
+  struct State {
+    float keep_probability;
+    int mode;
+    mxnet::TShape axes;
+    bool passes_through;
+  };
+  Wrap<mxnet::FStatefulCompute>(
+      "_backward_Dropout", key,
+      [](const auto& original, const mxnet::OpStatePtr& state, const auto&... rest) {
+        bool& passes_through = state.get_state<State>().passes_through;
+        const bool before = passes_through;
+        original(state, rest...);
+        passes_through = before;
+      });
+}
+
+// On oneDNN, a transposed convolution takes the address of its weight's gradient before that has
+// memory, and so fails unless it is a parameter's own buffer.
+void AllocateWeightGradient() {
+  // NDArray::GetMKLDNNData allocates. The inline ways to do so depend on the host's build.
+  const auto allocate = reinterpret_cast<const void* (*)(const mxnet::NDArray*)>(
+      dlsym(RTLD_DEFAULT, "_ZNK5mxnet7NDArray13GetMKLDNNDataEv"));
+  Require(allocate != nullptr, "this MXNet has oneDNN, but not NDArray::GetMKLDNNData");
+  Wrap<mxnet::FComputeEx>(
+      "_backward_Deconvolution", "FComputeEx<cpu>",
+      [allocate](const auto& original, const auto& attrs, const auto& context, const Arrays& in,
+                 const Requests& requests, const Arrays& out) {
+        const bool uses_onednn =
+            out[kWeight].dtype() == mshadow::kFloat32 || out[kWeight].dtype() == mshadow::kBfloat16;
+        if (requests[kWeight] != mxnet::kNullOp && uses_onednn) {
+          allocate(&out[kWeight]);
+        }
+        original(attrs, context, in, requests, out);
+      });
+}
+
+// On oneDNN, the bias gets its gradient only if the weight does: FullyConnected silently leaves it
+// unwritten. So the weight's is computed too, and thrown away.
+void LetBiasHaveGradientAlone(const char* op) {
+  const auto compute = [](const auto& original, const auto& attrs, const auto& context,
+                          const Arrays& in, const Requests& requests, const Arrays& out) {
+    if (out.size() <= kBias || requests[kWeight] != mxnet::kNullOp ||
+        requests[kBias] == mxnet::kNullOp) {
+      return original(attrs, context, in, requests, out);
+    }
+    const mxnet::NDArray& weight = in[1 + kWeight];
+    const std::vector<std::uint32_t> shape(weight.shape().begin(), weight.shape().end());
+    NDArrayHandle handle = nullptr;
+    if (MXNDArrayCreateEx(shape.data(), shape.size(), mxnet::Context::kCPU, 0, /*delay_alloc=*/0,
+                          weight.dtype(), &handle) != 0) {
+      throw dmlc::Error(MXGetLastError());
+    }
+    const std::unique_ptr<void, int (*)(NDArrayHandle)> unwanted(handle, MXNDArrayFree);
+    original(attrs, context, in, Requests{requests[kData], mxnet::kWriteTo, requests[kBias]},
+             Arrays{out[kData], *static_cast<mxnet::NDArray*>(handle), out[kBias]});
+  };
+  Wrap<mxnet::FComputeEx>(op, "FComputeEx<cpu>", compute);
+}
+
+}  // namespace
+
+void RepairBackwardOperators() {
+  MakeDropoutRemember("FStatefulCompute<cpu>");
+  if (HostHasFeature("CUDA")) MakeDropoutRemember("FStatefulCompute<gpu>");
+  if (!HostHasFeature("MKLDNN")) return;
+  AllocateWeightGradient();
+  LetBiasHaveGradientAlone("_backward_FullyConnected");
+  LetBiasHaveGradientAlone("_backward_Deconvolution");
+}
+
+}  // namespace mxop
