@@ -10,9 +10,10 @@ import mxnet as mx
 from mxnet.base import _LIB, NDArrayHandle, c_handle_array, check_call
 
 from ._invoke import operator_function
+from ._library import library_path
 
 # The places of some arguments of MXAutogradBackwardEx.
-_HEADS, _HEAD_GRADS, _CREATE_GRAPH = 1, 2, 6
+_HEADS, _HEAD_GRADS, _VARIABLE_COUNT, _VARIABLES, _CREATE_GRAPH = 1, 2, 3, 4, 6
 _REFUSAL_OF_A_BLOCK = b"CachedOp does not support higher order gradients"
 
 
@@ -23,6 +24,9 @@ def patch_second_order() -> None:
     Call it before the first ``autograd.grad(..., create_graph=True)``, while no other thread uses
     MXNet. Later calls do nothing. First derivatives keep their values and their speed. Hybridize a
     block that is differentiated twice with ``hybridize(inline_limit=10**6)``.
+
+    From then on ``autograd.grad`` also differentiates by arrays that the graph computed, and keeps
+    its ``head_grads`` in the graph.
 
     Example:
         >>> mxop_ext.patch_second_order()
@@ -41,12 +45,16 @@ def patch_second_order() -> None:
 
 def _differentiate(original: Any, *given: Any) -> int:
     """Stands in for the C function under ``autograd.grad`` and ``backward``."""
+    if not given[_VARIABLE_COUNT]:  # A call of backward.
+        return original(*given)
     arguments = list(given)
-    if not getattr(arguments[_CREATE_GRAPH], "value", arguments[_CREATE_GRAPH]):
-        return original(*arguments)
-    if arguments[_HEAD_GRADS]:
-        heads = list(map(_with_gradient, arguments[_HEADS], arguments[_HEAD_GRADS]))
-        arguments[_HEADS] = c_handle_array(heads)
+    heads, variables = (list(map(_array_at, given[place])) for place in (_HEADS, _VARIABLES))
+    if given[_CREATE_GRAPH].value and given[_HEAD_GRADS]:
+        heads = list(map(_with_gradient, heads, given[_HEAD_GRADS]))
+    if any(map(_is_computed, variables)):
+        heads = [_record("_copy", head) for head in heads]  # A head may be one of the variables.
+        variables = [_probe(array, heads) if _is_computed(array) else array for array in variables]
+    arguments[_HEADS], arguments[_VARIABLES] = c_handle_array(heads), c_handle_array(variables)
     status = original(*arguments)
     if status != 0 and _REFUSAL_OF_A_BLOCK in _LIB.MXGetLastError():
         raise mx.MXNetError(
@@ -56,13 +64,43 @@ def _differentiate(original: Any, *given: Any) -> int:
     return status
 
 
-def _with_gradient(head: int, head_grad: int | None) -> mx.nd.NDArray:
+def _with_gradient(head: mx.nd.NDArray, head_grad: int | None) -> mx.nd.NDArray:
     """Returns a head that keeps its gradient in the graph, where MXNet would make it a constant."""
     if head_grad is None:
-        return _array_at(head)
+        return head
+    return _record("_mxop_with_gradient", head, _array_at(head_grad))
+
+
+def _is_computed(array: mx.nd.NDArray) -> bool:
+    """Whether a recorded call made the array."""
+    try:
+        return mx.autograd.get_symbol(array).get_children() is not None
+    except mx.MXNetError:  # It is in no graph, which the backward pass reports.
+        return False
+
+
+def _probe(array: mx.nd.NDArray, heads: list[mx.nd.NDArray]) -> mx.nd.NDArray:
+    """Returns a variable with the gradient of a computed array, such as MAML's adapted weights.
+
+    MXNet differentiates only by variables. So one of zeros is added to the array, after the event.
+    """
+    probe, gradient = (mx.nd.zeros(array.shape, array.context, array.dtype) for _ in range(2))
+    mx.autograd.mark_variables(probe, gradient)
+    probed = _record("elemwise_add", array, probe)
+    for head in heads:
+        _library().mxop_reroute(head.handle, array.handle, probed.handle)
+    return probe
+
+
+def _record(operator: str, *inputs: mx.nd.NDArray) -> mx.nd.NDArray:
+    """Applies the operator in the graph, without the casts that AMP puts into ``mx.nd``."""
     with mx.autograd.record():
-        function = operator_function("_mxop_with_gradient", mx.nd.NDArray)
-        return function(_array_at(head), _array_at(head_grad))
+        return operator_function(operator, mx.nd.NDArray)(*inputs)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(library_path())
 
 
 def _array_at(address: int) -> mx.nd.NDArray:

@@ -169,6 +169,15 @@ void ReplaceOptions(const Value& output, const Attributes& options) {
   attrs.parsed = abi::View(*abi::NewNode(attrs.op->name, options)).attrs.parsed;
 }
 
+Value WithoutProbes(Value output) {
+  while (output.node != nullptr) {
+    const abi::Node& view = abi::View(*ToEntry(output).node);
+    if (view.attrs.op != nnvm::Op::Get("elemwise_add")) break;
+    output = ToValue(view.inputs[0]);
+  }
+  return output;
+}
+
 bool LacksForwardNode(const Value& value) {
   const abi::Node& view = abi::View(*ToEntry(value).node);
   return view.control_deps.empty() &&

@@ -44,6 +44,9 @@ void GiveOutputsTheShapesOfOperands(const std::string& op);
 // Changes the options with which later passes differentiate the recorded call that made `output`.
 void ReplaceOptions(const Value& output, const Attributes& options);
 
+// A layer's output, without the zeros that autograd.grad adds to differentiate by it.
+Value WithoutProbes(Value output);
+
 // Whether the value comes straight from one of MXNet's backward operators that has no forward node.
 // In a sum of eight gradients or more, MXNet would mistake the term before it for that node.
 bool LacksForwardNode(const Value& value);

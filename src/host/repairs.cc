@@ -4,6 +4,9 @@
 #include <mxnet/c_api.h>
 #include <mxnet/ndarray.h>
 
+#include <set>
+#include <utility>
+
 #include "host/abi.h"
 #include "host/services.h"
 
@@ -18,6 +21,10 @@ template <class Compute, class Wrapper>
 void Wrap(const char* op_name, const char* key, Wrapper wrapper) {
   const nnvm::Op* op = nnvm::Op::Get(op_name);
   abi::WrapCallback(*op, key, nnvm::Op::GetAttr<Compute>(key)[op], wrapper);
+}
+
+bool UsesOneDnn(const mxnet::NDArray& array) {
+  return array.dtype() == mshadow::kFloat32 || array.dtype() == mshadow::kBfloat16;
 }
 
 // Dropout forgets in its backward pass that it has dropped anything, so each later one lets the
@@ -51,13 +58,33 @@ void AllocateWeightGradient() {
       "_backward_Deconvolution", "FComputeEx<cpu>",
       [allocate](const auto& original, const auto& attrs, const auto& context, const Arrays& in,
                  const Requests& requests, const Arrays& out) {
-        const bool uses_onednn =
-            out[kWeight].dtype() == mshadow::kFloat32 || out[kWeight].dtype() == mshadow::kBfloat16;
-        if (requests[kWeight] != mxnet::kNullOp && uses_onednn) {
-          allocate(&out[kWeight]);
-        }
+        if (requests[kWeight] != mxnet::kNullOp && UsesOneDnn(in[0])) allocate(&out[kWeight]);
         original(attrs, context, in, requests, out);
       });
+}
+
+// On oneDNN, a transposed convolution with one filter in each group, such as the last layer of a
+// generator of grey images, mistakes its weight's layout for the data's gradient and fails. That
+// gradient is a plain convolution.
+void ConvolveForOneFilter() {
+  const mxnet::FComputeEx convolve =
+      nnvm::Op::GetAttr<mxnet::FComputeEx>("FComputeEx<cpu>")[nnvm::Op::Get("Convolution")];
+  const auto compute = [convolve](const auto& original, const auto& attrs, mxnet::OpContext context,
+                                  const Arrays& in, Requests requests, const Arrays& out) {
+    const mxnet::NDArray &dy = in[0], &weight = in[1 + kWeight];
+    if (requests[kData] != mxnet::kNullOp && weight.shape()[1] == 1 && UsesOneDnn(dy)) {
+      Attributes options = {{"num_filter", std::to_string(weight.shape()[0])}, {"no_bias", "1"}};
+      const std::set<std::string> shared = {"kernel", "stride", "dilate", "pad", "num_group"};
+      for (const auto& option : abi::Items(abi::View(attrs).dict)) {
+        if (shared.count(option.first)) options.push_back(option);
+      }
+      context.is_train = true;  // Otherwise the weight would be left in the convolution's layout.
+      convolve(abi::NewNode("Convolution", options)->attrs, context, {dy, weight},
+               {std::exchange(requests[kData], mxnet::kNullOp)}, {out[kData]});
+    }
+    original(attrs, context, in, requests, out);
+  };
+  Wrap<mxnet::FComputeEx>("_backward_Deconvolution", "FComputeEx<cpu>", compute);
 }
 
 // On oneDNN, the bias gets its gradient only if the weight does: FullyConnected silently leaves it
@@ -83,6 +110,17 @@ void LetBiasHaveGradientAlone(const char* op) {
   Wrap<mxnet::FComputeEx>(op, "FComputeEx<cpu>", compute);
 }
 
+// On oneDNN, max pooling notes where its maxima are only in training. A gradient in prediction then
+// silently goes to the wrong elements.
+void MakePoolingNoteItsMaxima() {
+  Wrap<mxnet::FComputeEx>(
+      "Pooling", "FComputeEx<cpu>",
+      [](const auto& original, const auto& attrs, mxnet::OpContext context, const auto&... rest) {
+        context.is_train |= context.need_grad;
+        original(attrs, context, rest...);
+      });
+}
+
 }  // namespace
 
 void RepairBackwardOperators() {
@@ -90,6 +128,8 @@ void RepairBackwardOperators() {
   if (HostHasFeature("CUDA")) MakeDropoutRemember("FStatefulCompute<gpu>");
   if (!HostHasFeature("MKLDNN")) return;
   AllocateWeightGradient();
+  ConvolveForOneFilter();
+  MakePoolingNoteItsMaxima();
   LetBiasHaveGradientAlone("_backward_FullyConnected");
   LetBiasHaveGradientAlone("_backward_Deconvolution");
 }

@@ -3,7 +3,7 @@
 namespace mxop {
 
 // Mends the backward operators of MXNet 1.9 that work only as a plain training step uses them:
-// once, and straight into the gradients of all of their parameters.
+// once, in training mode, and straight into the gradients of all of their parameters.
 void RepairBackwardOperators();
 
 }  // namespace mxop

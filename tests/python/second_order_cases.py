@@ -17,9 +17,9 @@ class Case:
     low: float = -2
     high: float = 2
     numpy: bool = False
-    # The same function from other operators, where MXNet's computes in float32 whatever it is given.
+    # The same function from other operators, where MXNet's always computes in float32.
     reference: Optional[Callable] = None
-    # Or its gradients are at most quadratic in each element, so that a long step in float32 is exact.
+    # Or its gradients are at most quadratic in each element, so a long step in float32 is exact.
     is_polynomial: bool = False
     types: tuple = ("float64", "float32")
     training: bool = True
@@ -55,16 +55,35 @@ POSITIVE = {"low": 0.5, "high": 2}
 WITHIN_ONE = {"low": -0.8, "high": 0.8}
 
 # Functions of one array. MXNet claims a second order for most of these.
-for name in (
-    "abs arcsinh arctan cos cosh degrees erf exp expm1 hard_sigmoid identity negative radians relu "
-    "sigmoid sign sin sinh softsign square tanh"
-).split():
+for name in [
+    "abs",
+    "arcsinh",
+    "arctan",
+    "cos",
+    "cosh",
+    "degrees",
+    "erf",
+    "exp",
+    "expm1",
+    "hard_sigmoid",
+    "identity",
+    "negative",
+    "radians",
+    "relu",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sinh",
+    "softsign",
+    "square",
+    "tanh",
+]:
     call(name)
-for name in "cbrt log log10 log1p log2 rcbrt reciprocal rsqrt sqrt".split():
+for name in ["cbrt", "log", "log10", "log1p", "log2", "rcbrt", "reciprocal", "rsqrt", "sqrt"]:
     call(name, **POSITIVE)
-for name in "arccos arcsin arctanh tan".split():
+for name in ["arccos", "arcsin", "arctanh", "tan"]:
     call(name, **WITHIN_ONE)
-for name in "cbrt rcbrt reciprocal".split():
+for name in ["cbrt", "rcbrt", "reciprocal"]:
     call(name, (3,), low=-2, high=-0.5)
 call("arccosh", low=1.5, high=3)
 call("clip", (3, 4), a_min=-1, a_max=0.5)
@@ -95,15 +114,23 @@ WITH_NUMBERS = {
 for name, function in WITH_NUMBERS.items():
     add(name, function, **POSITIVE)
     add(f"np {name}", lambda F, x, f=function: f(F.np, x), numpy=True, **POSITIVE)
-for name in "elemwise_add elemwise_sub elemwise_mul elemwise_div power maximum minimum".split():
+for name in [
+    "elemwise_add",
+    "elemwise_sub",
+    "elemwise_mul",
+    "elemwise_div",
+    "power",
+    "maximum",
+    "minimum",
+]:
     call(name, (2, 3), (2, 3), **POSITIVE)
 for shapes in [((2, 3), (2, 3)), ((2, 1, 3), (1, 2, 1)), ((3,), (2, 3)), ((1, 3), (3,))]:
-    for name in "add sub mul div power maximum minimum".split():
+    for name in ["add", "sub", "mul", "div", "power", "maximum", "minimum"]:
         call(f"broadcast_{name}", *shapes, **POSITIVE)
 for shapes in [((2, 1, 3), (2, 1)), ((), (3,)), ((2,), ()), ((), ())]:
-    for name in "add subtract multiply true_divide power maximum minimum".split():
+    for name in ["add", "subtract", "multiply", "true_divide", "power", "maximum", "minimum"]:
         call(f"np.{name}", *shapes, **POSITIVE)
-for name in "abs exp log sqrt square tanh".split():
+for name in ["abs", "exp", "log", "sqrt", "square", "tanh"]:
     call(f"np.{name}", **POSITIVE)
 call("np.clip", (3, 4), a_min=-1, a_max=0.5)
 call("add_n", (3,), (3,), (3,))
@@ -117,12 +144,12 @@ add("ten uses", lambda F, x, w: sum(F.dot(F.sin(x * k / 4), w) for k in range(10
 
 # Reductions
 for options in [{}, {"axis": 1}, {"axis": (0, -1), "keepdims": True}]:
-    for name in "sum mean max min prod".split():
+    for name in ["sum", "mean", "max", "min", "prod"]:
         call(name, (2, 3, 2), **options, **POSITIVE)
         call(f"np.{name}", (2, 3, 2), **options, **POSITIVE)
     for order in (1, 2):
         call("norm", (2, 3, 2), ord=order, **options)
-for name in "sum mean max prod".split():
+for name in ["sum", "mean", "max", "prod"]:
     call(name, (2, 3, 2), axis=1, exclude=True, **POSITIVE)
 for options in [{}, {"axis": -1}, {"axis": 0, "ord": 3}, {"axis": 1, "ord": 1}, {"axis": (0, 2)}]:
     call("np.linalg.norm", (2, 3, 2), **options)
@@ -130,7 +157,7 @@ call("np.linalg.norm", (2, 3), ord="fro")
 call("np.linalg.norm", (3,), ord=2, keepdims=True)
 call("np.cumsum", axis=1)
 call("np.trace", (3, 3))
-for name in "softmax log_softmax softmin".split():
+for name in ["softmax", "log_softmax", "softmin"]:
     call(name, (2, 4))
     call(name, (2, 3, 2), axis=1, temperature=0.5)
 add(
@@ -251,7 +278,7 @@ call("Pooling", (1, 2, 4, 4), pool_type="sum", kernel=(2, 2))
 call("UpSampling", (1, 2, 2, 2), scale=2, sample_type="nearest")
 call("contrib.AdaptiveAvgPooling2D", (1, 2, 4, 3), output_size=2)
 call("contrib.BilinearResize2D", (1, 1, 2, 3), height=3, width=4)
-for kind in "relu sigmoid tanh softrelu softsign".split():
+for kind in ["relu", "sigmoid", "tanh", "softrelu", "softsign"]:
     call("Activation", (2, 2, 2, 2), act_type=kind)
 call("LeakyReLU", (2, 2, 2, 2), act_type="elu", slope=0.75)
 add(

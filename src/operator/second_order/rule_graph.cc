@@ -57,7 +57,7 @@ Attributes Backward::OptionsWith(const Attributes& changes) const {
 Term Backward::Again(const Term& dy, const Term& forward) const {
   Terms inputs = in;
   inputs[0] = dy;
-  return Apply(call.op, inputs, call.attributes, call.out_info[0], forward.value());
+  return Apply(call.op, inputs, call.attributes, call.out_info[0], WithoutProbes(forward.value()));
 }
 
 RecordedGradient ToGradient(const Rule& rule) {
