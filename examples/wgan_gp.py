@@ -18,8 +18,7 @@ from tqdm import trange
 import mxop_ext
 from face_data import HEIGHT, WIDTH, read_orl
 
-BATCH_SIZE, NOISE_DIM, CRITIC_STEPS, PENALTY_WEIGHT = 32, 32, 3, 10
-ADAM = {"learning_rate": 1e-3, "beta1": 0.5, "beta2": 0.9}
+BATCH_SIZE, NOISE_DIM, CRITIC_STEPS, PENALTY_WEIGHT, LEARNING_RATE = 32, 32, 3, 10, 3e-3
 
 
 def make_critic() -> nn.HybridSequential:
@@ -27,7 +26,7 @@ def make_critic() -> nn.HybridSequential:
     critic = nn.HybridSequential()
     for channels in (16, 32, 64):
         critic.add(nn.Conv2D(channels, 4, strides=2, padding=1), nn.LeakyReLU(0.2))
-    critic.add(nn.Dense(1))
+    critic.add(nn.Dense(1, use_bias=False))
     critic.initialize(mx.init.Xavier())
     critic.hybridize(inline_limit=10**6)  # Only an inlined graph has a second order.
     return critic
@@ -46,6 +45,13 @@ def make_generator() -> nn.HybridSequential:
     return generator
 
 
+def make_trainer(network: nn.Block, updates: int) -> mx.gluon.Trainer:
+    """Returns Adam, with a learning rate that falls to zero."""
+    schedule = mx.lr_scheduler.PolyScheduler(updates, LEARNING_RATE, pwr=1)
+    adam = mx.optimizer.Adam(LEARNING_RATE, beta1=0.5, beta2=0.9, lr_scheduler=schedule)
+    return mx.gluon.Trainer(network.collect_params(), adam)
+
+
 def slopes(critic: nn.Block, real: nd.NDArray, fake: nd.NDArray) -> nd.NDArray:
     """Returns the length of the critic's gradient at a point between each two images."""
     between = real + nd.random.uniform(shape=(len(real), 1, 1, 1)) * (fake - real)
@@ -59,7 +65,8 @@ def train(faces: nd.NDArray, steps: int) -> tuple[nd.NDArray, float]:
     mxop_ext.patch_second_order()
     critic, generator = make_critic(), make_generator()
     of_critic, of_generator = (
-        mx.gluon.Trainer(network.collect_params(), "adam", ADAM) for network in (critic, generator)
+        make_trainer(critic, CRITIC_STEPS * steps),
+        make_trainer(generator, steps),
     )
 
     def generate() -> nd.NDArray:
@@ -89,7 +96,7 @@ def draw(faces: nd.NDArray, path: Path) -> None:
 
 
 def main(arguments: list[str] | None = None) -> float:
-    """Draws a row of real faces above two rows of new ones. Returns the critic's mean slope."""
+    """Trains, and draws two rows of new faces. Returns the critic's mean slope."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000, help="of the generator")
     parser.add_argument("--output", type=Path, default=Path("output"), metavar="DIR")
@@ -101,7 +108,7 @@ def main(arguments: list[str] | None = None) -> float:
     np.random.seed(0)
     faces = nd.array(read_orl().images) / 127.5 - 1
     made, slope = train(faces, args.steps)
-    draw(nd.concat(faces[:120:10], made[:24], dim=0), args.output / "wgan_gp.png")
+    draw(made[:24], args.output / "wgan_gp.png")
     print(f"wrote {args.output / 'wgan_gp.png'}; the critic's mean slope is {slope:.2f}")
     return slope
 

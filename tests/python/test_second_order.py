@@ -12,8 +12,6 @@ import modes
 import mxop_ext
 from second_order_cases import CASES
 
-pytestmark = pytest.mark.skipif(modes.MXNET_2, reason="the patch needs MXNet 1.9")
-
 
 @pytest.fixture(autouse=True)
 def _patched():

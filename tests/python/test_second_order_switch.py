@@ -4,12 +4,7 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
-import modes
 import mxop_ext
-
-pytestmark = pytest.mark.skipif(modes.MXNET_2, reason="the patch needs MXNet 1.9")
 
 START = """
 import mxnet as mx, numpy as np, pytest
@@ -78,8 +73,9 @@ with pytest.raises(mx.MXNetError, match="mul: .* recorded after the call of patc
 """)
 
 
-def test_a_penalty_under_amp():
-    """On a CPU, AMP narrows to float16 only in a graph, and only the layers between products."""
+def test_a_penalty_under_amp(monkeypatch):
+    """A CPU has float16 only in a graph, without oneDNN, and in the layers between products."""
+    monkeypatch.setenv("MXNET_MKLDNN_ENABLED", "0")
     run("""
 import mxop_ext
 from mxnet.contrib import amp

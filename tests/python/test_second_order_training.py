@@ -11,11 +11,8 @@ from mxnet import autograd, nd
 from mxnet.autograd import grad as imported_before_the_patch
 from mxnet.gluon import nn
 
-import modes
 import mxop_ext
 from mxop_ext import batch_l2_norm_squared, gluon
-
-pytestmark = pytest.mark.skipif(modes.MXNET_2, reason="the patch needs MXNet 1.9")
 
 INLINED = {"inline_limit": 10**6}
 
@@ -130,7 +127,9 @@ def _network(layers, dtype):
     network.initialize(mx.init.Xavier(magnitude=6))
     images = nd.random.normal(shape=(3, 3, 8, 8))
     network(images)
-    for shift in network.collect_params(".*(bias|beta)").values():  # Zeros would sit on relu's kink.
+    for shift in network.collect_params(
+        ".*(bias|beta)"
+    ).values():  # Zeros would sit on relu's kink.
         shift.set_data(nd.random.normal(0, 0.1, shift.shape))
     network.cast(dtype)
     return network, images.astype(dtype)
