@@ -14,6 +14,17 @@ from .jobs import Case
 from .measure import Arena, Machine, Row, measure_machine
 
 _DOCS = Path(__file__).parents[2] / "docs"
+_PARTS = {
+    "sweep": jobs.SWEEP,
+    "variants": jobs.VARIANTS,
+    "sampled": jobs.SAMPLED,
+    "second-order": jobs.SECOND_ORDER,
+}
+_TABLES = {
+    "variants": report.variants_table,
+    "sampled": report.sampled_table,
+    "second-order": report.second_order_table,
+}
 
 
 def _write_section(name: str, text: str) -> None:
@@ -61,9 +72,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/run benchmark", description=__doc__)
     parser.add_argument("--peer-python", required=True, help=argparse.SUPPRESS)
     part = parser.add_mutually_exclusive_group()
-    part.add_argument("--sweep", action="store_true", help="square sizes instead of the table")
-    part.add_argument("--variants", action="store_true", help="the loss's options")
-    part.add_argument("--sampled", action="store_true", help="the sampled gradient and Partial FC")
+    for name, meaning in [
+        ("sweep", "square sizes instead of the table"),
+        ("variants", "the loss's options"),
+        ("sampled", "the sampled gradient and Partial FC"),
+        ("second-order", "a critic with a gradient penalty"),
+    ]:
+        part.add_argument(f"--{name}", dest="part", action="store_const", const=name, help=meaning)
     parser.add_argument("--only", metavar="REGEX", help="run these rows and leave the docs alone")
     parser.add_argument("--threads", type=int, default=min(2, len(cpus)))
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
@@ -72,15 +87,7 @@ def main() -> None:
         parser.error(f"--threads must be between 1 and {len(cpus)}, and --rounds at least 1")
     capped = bool(os.environ.get("MXOP_MAX_ISA"))
     publishes = args.only is None and not capped
-    everything = (
-        jobs.SWEEP
-        if args.sweep
-        else jobs.VARIANTS
-        if args.variants
-        else jobs.SAMPLED
-        if args.sampled
-        else jobs.TABLE + ([] if capped else jobs.ALONE)
-    )
+    everything = _PARTS.get(args.part) or jobs.TABLE + ([] if capped else jobs.ALONE)
     cases = [case for case in everything if re.search(args.only or "", case.title)]
     if not cases:
         parser.error(f"--only {args.only} matches no row")
@@ -90,15 +97,13 @@ def main() -> None:
     setting = report.describe(machine, mxop_ext.runtime_info().isa)
     print(setting)
     arena = Arena(args.peer_python, args.threads)
-    if args.sweep:
+    if args.part == "sweep":
         rows = _run_sweep(arena, cases, args.rounds)
         sections = {"sweep": report.sweep_table(rows)}
         if publishes:
             report.draw_sweep(rows, _DOCS / "sweep.png")
-    elif args.variants:
-        sections = {"variants": report.variants_table(_run_variants(arena, cases, args.rounds))}
-    elif args.sampled:
-        sections = {"sampled": report.sampled_table(_run_variants(arena, cases, args.rounds))}
+    elif args.part:
+        sections = {args.part: _TABLES[args.part](_run_variants(arena, cases, args.rounds))}
     else:
         rows = _run_table(arena, machine, cases, args.rounds)
         sections = {"table": report.table(rows, machine), "products": report.products_table(rows)}

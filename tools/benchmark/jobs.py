@@ -21,6 +21,9 @@ GRADIENT_SAMPLES = 4096
 #: For the job "topk", whose step is a forward pass alone.
 TOP_K = 5
 
+#: For the job "critic": the loss of examples/wgan_gp.py, and its gradients.
+LEAK, PENALTY_WEIGHT = 0.2, 10
+
 _LABELLED = ("arcface", "am_softmax", "train")
 
 
@@ -48,6 +51,11 @@ class Case:
             batch, dim, classes = self.shape
             output = (batch, classes) if self.job == "am_softmax" else (batch,)
             return [(batch, dim), (classes, dim)], [output]
+        if self.job == "critic":  # Three convolutions with biases, and a dense layer without.
+            _, height, width, c = self.shape
+            kernels = [(c, 1, 4, 4), (2 * c, c, 4, 4), (4 * c, 2 * c, 4, 4)]
+            layers = [shape for kernel in kernels for shape in (kernel, kernel[:1])]
+            return [*layers, (1, 4 * c * (height // 8) * (width // 8))], [(1,)]
         if self.job == "qr":
             batch, m, n = self.shape
             return [self.shape], [(batch, m, min(m, n)), (batch, min(m, n), n)]
@@ -97,6 +105,8 @@ class Case:
         for index, array in enumerate(self._random(self.shapes()[0], seed=0)):
             if self.job == "am_softmax":
                 array *= (SCALE, 1)[index] / np.linalg.norm(array, axis=1, keepdims=True)
+            if self.job == "critic":
+                array /= np.sqrt(array[0].size)
             if self.job in ("qr", "inv"):
                 # A large entry in each leading column, off the diagonal so that pivoting has work
                 # to do, keeps the problem well conditioned: the libraries can then be compared.
@@ -109,6 +119,10 @@ class Case:
 
     def constants(self) -> list[NumpyArray]:
         """Returns the inputs that get no gradient."""
+        if self.job == "critic":  # Real images, made ones, and where to look between each two.
+            batch, height, width, _ = self.shape
+            shares = np.linspace(0, 1, batch, dtype=self.dtype).reshape(-1, 1, 1, 1)
+            return [*self._random([(batch, 1, height, width)] * 2, seed=1), shares]
         if self.job not in _LABELLED:
             return []
         batch, _, classes = self.shape
@@ -181,6 +195,9 @@ SAMPLED = [
         for variant in ("sampled", "partial_fc")
     ),
 ]
+
+#: The example's critic, and one of DCGAN's size. The last number is the first layer's channels.
+SECOND_ORDER = [Case("critic", (32, 56, 48, 16)), Case("critic", (64, 64, 64, 64))]
 
 #: Square matrices, in batches of 2^18 elements: powers of two, and awkward sizes between them.
 SWEEP = [

@@ -136,6 +136,12 @@ def sampled_table(rows: list[Row]) -> str:
     )
 
 
+def second_order_table(rows: list[Row]) -> str:
+    """Returns the times of a critic's step."""
+    lines = ([*_against(row, "PyTorch"), _peaks(row)] for row in rows)
+    return _table(["Job", OURS, "PyTorch", "Ratio", "Peak MiB"], lines)
+
+
 def _curves(rows: list[Row]) -> dict[tuple[str, str], dict[int, float]]:
     """Each job's and type's ratios, by the side of the matrix."""
     curves: dict[tuple[str, str], dict[int, float]] = {}

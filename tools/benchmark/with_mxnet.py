@@ -147,12 +147,42 @@ def _make_topk_step(contender: str, case: Case) -> Callable[[], list[Any]]:
     return step
 
 
+def _make_critic_step(case: Case) -> Callable[[], list[Any]]:
+    mxop_ext.patch_second_order()
+    nn = mx.gluon.nn
+    critic = nn.HybridSequential()
+    for factor in (1, 2, 4):
+        critic.add(nn.Conv2D(factor * case.shape[3], 4, 2, 1), nn.LeakyReLU(jobs.LEAK))
+    critic.add(nn.Dense(1, use_bias=False))
+    parameters = list(critic.collect_params().values())
+    for parameter, values in zip(parameters, case.inputs()):
+        parameter.shape = values.shape
+        parameter.initialize(mx.init.Constant(mx.nd.array(values)))
+    critic.hybridize(inline_limit=10**6)
+    real, fake, shares = map(mx.nd.array, case.constants())
+
+    def step() -> list[Any]:
+        between = real + shares * (fake - real)
+        between.attach_grad()
+        with mx.autograd.record():
+            [gradient] = mx.autograd.grad(critic(between), [between], create_graph=True)
+            penalty = ((mxop_ext.batch_l2_norm_squared(gradient).sqrt() - 1) ** 2).mean()
+            loss = jobs.PENALTY_WEIGHT * penalty + (critic(fake) - critic(real)).mean()
+        loss.backward()
+        mx.nd.waitall()
+        return [loss, *(parameter.grad() for parameter in parameters)]
+
+    return step
+
+
 def make_step(contender: str, case: Case) -> Callable[[], list[Any]]:
     """Returns a function that runs one step and returns the outputs and the gradients."""
     if contender == "mxop_ext plain":
         return make_step("mxop_ext", dataclasses.replace(case, variant=""))
     if case.job == "train":
         return _make_training_step(case)
+    if case.job == "critic":
+        return _make_critic_step(case)
     if case.job == "topk":
         return _make_topk_step(contender, case)
     inputs, constants, output_grads = (

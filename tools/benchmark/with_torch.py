@@ -72,10 +72,31 @@ def _make_partial_fc_step(case: Case) -> Callable[[], list[Any]]:
     return step
 
 
+def _make_critic_step(case: Case) -> Callable[[], list[Any]]:
+    parameters = [torch.tensor(array, requires_grad=True) for array in case.inputs()]
+    real, fake, shares = map(torch.from_numpy, case.constants())
+
+    def critic(x: Any) -> Any:
+        for weight, bias in zip(parameters[::2], parameters[1::2]):
+            x = functional.leaky_relu(functional.conv2d(x, weight, bias, 2, 1), jobs.LEAK)
+        return functional.linear(x.flatten(1), parameters[-1])
+
+    def step() -> list[Any]:
+        between = (real + shares * (fake - real)).requires_grad_()
+        [gradient] = torch.autograd.grad(critic(between).sum(), [between], create_graph=True)
+        penalty = ((gradient.flatten(1).norm(dim=1) - 1) ** 2).mean()
+        loss = jobs.PENALTY_WEIGHT * penalty + (critic(fake) - critic(real)).mean()
+        return [loss, *torch.autograd.grad(loss, parameters)]
+
+    return step
+
+
 def make_step(contender: str, case: Case, device: str = "cpu") -> Callable[[], list[Any]]:
     """Returns a function that runs one step and returns the outputs and the gradients."""
     if case.job == "train":
         return _make_partial_fc_step(case)
+    if case.job == "critic":
+        return _make_critic_step(case)
     trains = case.job != "topk"
     inputs = [torch.tensor(array, device=device, requires_grad=trains) for array in case.inputs()]
     constants = [torch.tensor(array, device=device).long() for array in case.constants()]
