@@ -84,8 +84,8 @@ class OrthogonalDense(mx.gluon.HybridBlock):
 
     def hybrid_forward(self, F: Any, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """Returns ``activation(x @ orthonormal_weight().T + bias)``."""
-        # In MXNet 1.9.1 FullyConnected's second derivative is wrong, and broadcast_add, flatten and
-        # Activation have none. A gradient penalty needs one, so this avoids them where it can.
+        # Without patch_second_order, FullyConnected's second derivative is wrong, and
+        # broadcast_add, flatten and Activation have none. So this avoids them where it can.
         rows = x.as_nd_ndarray()
         if self._flatten and not (isinstance(rows, mx.nd.NDArray) and rows.ndim == 2):
             rows = F.flatten(rows)
