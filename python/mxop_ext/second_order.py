@@ -13,7 +13,7 @@ from ._invoke import operator_function
 from ._library import library_path
 
 # The places of some arguments of MXAutogradBackwardEx.
-_HEADS, _HEAD_GRADS, _VARIABLE_COUNT, _VARIABLES, _CREATE_GRAPH = 1, 2, 3, 4, 6
+_HEADS, _HEAD_GRADS, _VARIABLE_COUNT, _VARIABLES, _RETAIN_GRAPH, _CREATE_GRAPH = range(1, 7)
 _REFUSAL_OF_A_BLOCK = b"CachedOp does not support higher order gradients"
 
 
@@ -22,8 +22,8 @@ def patch_second_order() -> None:
     """Gives MXNet's own operators and layers a second derivative, for the rest of the process.
 
     Call it before the first ``autograd.grad(..., create_graph=True)``, while no other thread uses
-    MXNet. Later calls do nothing. First derivatives keep their values and their speed. Hybridize a
-    block that is differentiated twice with ``hybridize(inline_limit=10**6)``.
+    MXNet. Later calls do nothing. First derivatives keep their speed, and their values where those
+    were right. Give a block that is differentiated twice ``hybridize(inline_limit=10**6)``.
 
     From then on ``autograd.grad`` also differentiates by arrays that the graph computed, and keeps
     its ``head_grads`` in the graph.
@@ -49,9 +49,14 @@ def _differentiate(original: Any, *given: Any) -> int:
         return original(*given)
     arguments = list(given)
     heads, variables = (list(map(_array_at, given[place])) for place in (_HEADS, _VARIABLES))
-    if given[_CREATE_GRAPH].value and given[_HEAD_GRADS]:
-        heads = list(map(_with_gradient, heads, given[_HEAD_GRADS]))
+    if given[_CREATE_GRAPH].value:
+        for head in heads:
+            _library().mxop_freeze_statistics(head.handle)
+        if given[_HEAD_GRADS]:
+            heads = list(map(_with_gradient, heads, given[_HEAD_GRADS]))
     if any(map(_is_computed, variables)):
+        # MXNet would also free what lies before those arrays, and make constants of them.
+        arguments[_RETAIN_GRAPH] = ctypes.c_int(1)
         heads = [_record("_copy", head) for head in heads]  # A head may be one of the variables.
         variables = [_probe(array, heads) if _is_computed(array) else array for array in variables]
     arguments[_HEADS], arguments[_VARIABLES] = c_handle_array(heads), c_handle_array(variables)

@@ -49,26 +49,47 @@ bool IsOnlyAsking(const Entries& out_grads) {
   return out_grads.empty() || out_grads[0].node == nullptr;
 }
 
+const std::string& NoteMode(const nnvm::ObjectPtr& node) {
+  bool training = false;
+  MXAutogradIsTraining(&training);
+  const std::string& mode = training ? kInTraining : kInPrediction;
+  abi::View(*node).attrs.name += mode;
+  return mode;
+}
+
+bool RanIn(const std::string& mode, const nnvm::ObjectPtr& node) {
+  return abi::View(*node).attrs.name.find(mode) != std::string::npos;
+}
+
+template <class Wrapper>
+void WrapGradient(const nnvm::Op& op, Wrapper wrapper) {
+  abi::WrapCallback(op, "FGradient", nnvm::Op::GetAttr<nnvm::FGradient>("FGradient")[&op], wrapper);
+}
+
 bool IsZeros(const nnvm::NodeEntry& entry) { return Graph::IsZeros(ToValue(entry)); }
 
-Graph GraphAt(const nnvm::ObjectPtr& node) {
+Graph GraphAt(const nnvm::ObjectPtr& node, const Entries& out_grads) {
   Graph graph;
   graph.name = abi::View(*node).attrs.name;
   graph.attributes = abi::Items(abi::View(*node).attrs.dict);
   for (const nnvm::NodeEntry& input : abi::View(*node).inputs) graph.in.push_back(ToValue(input));
+  for (std::uint32_t i = 0; i < out_grads.size(); ++i) {
+    graph.out.push_back({node, i});
+    graph.out_grad.push_back(ToValue(out_grads[i]));
+  }
   return graph;
 }
 
 RecordedCall CallAt(const nnvm::ObjectPtr& node, const Entries& out_grads) {
   const auto info = [](const Value& value) {
-    const mxnet::NDArray& array = RecordOf(ToEntry(value).node)->outputs.at(value.index);
+    const Record* record = RecordOf(ToEntry(value).node);
+    Require(record != nullptr,
+            "an earlier backward pass has freed a part of this graph. Give it "
+            "retain_graph=True, or call backward once on the sum of the losses");
+    const mxnet::NDArray& array = record->outputs.at(value.index);
     return ArrayInfo{{array.shape().begin(), array.shape().end()}, DType(array.dtype())};
   };
-  RecordedCall call{GraphAt(node), abi::View(*node).attrs.op->name, {}, {}};
-  for (std::uint32_t i = 0; i < out_grads.size(); ++i) {
-    call.out.push_back({node, i});
-    call.out_grad.push_back(ToValue(out_grads[i]));
-  }
+  RecordedCall call{GraphAt(node, out_grads), abi::View(*node).attrs.op->name, {}, {}};
   std::transform(call.in.begin(), call.in.end(), std::back_inserter(call.in_info), info);
   std::transform(call.out.begin(), call.out.end(), std::back_inserter(call.out_info), info);
   return call;
@@ -83,7 +104,7 @@ bool Accumulates(const Value& input) {
 
 // The gradient of any operator in a second backward pass.
 Entries Guarded(const nnvm::FGradient& gradient, const nnvm::ObjectPtr& node, Entries out_grads) {
-  Graph graph = GraphAt(node);
+  Graph graph = GraphAt(node, out_grads);
   Entries in_grads;
   // Many rules have zeros for an input. Most of MXNet's layers would multiply them out, and
   // zeros_like crashes if it runs on an array that autograd has let go. So zeros are passed on
@@ -106,24 +127,26 @@ Entries Guarded(const nnvm::FGradient& gradient, const nnvm::ObjectPtr& node, En
 
 }  // namespace
 
+Attributes Changed(const Attributes& attributes, const Attributes& changes) {
+  Attributes options = changes;
+  for (const auto& option : attributes) {
+    const auto is_same = [&](const auto& change) { return change.first == option.first; };
+    if (std::none_of(changes.begin(), changes.end(), is_same)) options.push_back(option);
+  }
+  return options;
+}
+
 void SetGradient(const std::string& op, RecordedGradient rule) {
   const auto gradient = [=](const nnvm::ObjectPtr& node, const Entries& out_grads) {
-    abi::Node& view = abi::View(*node);
     if (IsOnlyAsking(out_grads)) {  // The call is being recorded: it keeps all of its inputs.
-      bool training = false;
-      MXAutogradIsTraining(&training);
-      view.attrs.name += training ? kInTraining : kInPrediction;
-      return view.inputs;
+      NoteMode(node);
+      return abi::View(*node).inputs;
     }
     return NamingErrors(ForwardName(op), [&] {
-      const auto was = [&](const std::string& mode) {
-        return view.attrs.name.find(mode) != std::string::npos;
-      };
-      Require(RecordOf(node) != nullptr && (was(kInTraining) || was(kInPrediction)),
+      Require(RanIn(kInTraining, node) || RanIn(kInPrediction, node),
               "a second order needs a first gradient that autograd recorded after the call of "
               "patch_second_order");
       RecordedCall call = CallAt(node, out_grads);
-      call.in_training = was(kInTraining);
       const std::vector<Value> values = rule(call);
       Entries in_grads;
       for (std::size_t i = 0; i < call.in.size(); ++i) {
@@ -136,20 +159,29 @@ void SetGradient(const std::string& op, RecordedGradient rule) {
   OperatorsWithRules().insert(nnvm::Op::Get(op));
 }
 
-void AmendGradient(const std::string& op_name, RecordedGradient rule) {
-  const nnvm::Op* op = nnvm::Op::Get(op_name);
-  abi::WrapCallback(
-      *op, "FGradient", nnvm::Op::GetAttr<nnvm::FGradient>("FGradient")[op],
-      [rule](const auto& original, const nnvm::ObjectPtr& node, const Entries& out_grads) {
-        Entries in_grads = original(node, out_grads);
-        if (IsOnlyAsking(out_grads) || !IsInSecondPass(node)) return in_grads;
-        RecordedCall call = CallAt(node, out_grads);
-        const std::vector<Value> added = NamingErrors(call.op, [&] { return rule(call); });
-        for (std::size_t i = 0; i < in_grads.size(); ++i) {
-          if (added.at(i).node) in_grads[i] = ToEntry(call.Add(ToValue(in_grads[i]), added[i]));
-        }
-        return in_grads;
-      });
+void ReplaceGradient(const std::string& op, std::function<std::vector<Value>(Graph&)> rule) {
+  const auto gradient = [rule](const nnvm::ObjectPtr& node, const Entries& out_grads) {
+    Graph graph = GraphAt(node, out_grads);
+    Entries in_grads;
+    for (const Value& value : rule(graph)) in_grads.push_back(ToEntry(value));
+    return in_grads;
+  };
+  abi::SetCallback<nnvm::FGradient>(*nnvm::Op::Get(op), "FGradient", gradient);
+}
+
+void AmendGradient(const std::string& op, RecordedGradient rule) {
+  WrapGradient(*nnvm::Op::Get(op),
+               [rule](const auto& original, const nnvm::ObjectPtr& node, const Entries& out_grads) {
+                 Entries in_grads = original(node, out_grads);
+                 if (IsOnlyAsking(out_grads) || !IsInSecondPass(node)) return in_grads;
+                 RecordedCall call = CallAt(node, out_grads);
+                 const std::vector<Value> added = NamingErrors(call.op, [&] { return rule(call); });
+                 for (std::size_t i = 0; i < in_grads.size(); ++i) {
+                   if (added.at(i).node)
+                     in_grads[i] = ToEntry(call.Add(ToValue(in_grads[i]), added[i]));
+                 }
+                 return in_grads;
+               });
 }
 
 // MXNet asks for this only where there is no forward node, which is never so in a first pass.
@@ -164,10 +196,21 @@ void GiveOutputsTheShapesOfOperands(const std::string& op_name) {
   abi::SetCallback<mxnet::FInferShape>(*op, "FInferShape", infer);
 }
 
-void ReplaceOptions(const Value& output, const Attributes& options) {
+void AddOptions(const Value& output, const Attributes& options) {
   abi::NodeAttrs& attrs = abi::View(*ToEntry(output).node).attrs;
-  attrs.parsed = abi::View(*abi::NewNode(attrs.op->name, options)).attrs.parsed;
+  const Attributes all = Changed(abi::Items(attrs.dict), options);
+  attrs.parsed = abi::View(*abi::NewNode(attrs.op->name, all)).attrs.parsed;
 }
+
+void AddOptionsInPrediction(const std::string& op, const Attributes& options) {
+  WrapGradient(*nnvm::Op::Get(op), [options](const auto& original, const nnvm::ObjectPtr& node,
+                                             const Entries& out_grads) {
+    if (IsOnlyAsking(out_grads) && NoteMode(node) == kInPrediction) AddOptions({node}, options);
+    return original(node, out_grads);
+  });
+}
+
+bool RanInPrediction(const Value& output) { return RanIn(kInPrediction, ToEntry(output).node); }
 
 Value WithoutProbes(Value output) {
   while (output.node != nullptr) {
@@ -189,14 +232,12 @@ void GuardSecondPasses() {
   for (const nnvm::Op* op : dmlc::Registry<nnvm::Op>::List()) {
     if (!gradients.count(op)) continue;
     const bool starts = IsBackward(op->name) || OperatorsWithRules().count(op) != 0;
-    abi::WrapCallback(
-        *op, "FGradient", gradients[op],
-        [starts](const auto& original, const nnvm::ObjectPtr& node, const Entries& out_grads) {
-          if (IsOnlyAsking(out_grads)) return original(node, out_grads);
-          if (starts && node_of_second_pass.expired()) node_of_second_pass = out_grads[0].node;
-          return IsInSecondPass(node) ? Guarded(original, node, out_grads)
-                                      : original(node, out_grads);
-        });
+    WrapGradient(*op, [starts](const auto& original, const nnvm::ObjectPtr& node,
+                               const Entries& out_grads) {
+      if (IsOnlyAsking(out_grads)) return original(node, out_grads);
+      if (starts && node_of_second_pass.expired()) node_of_second_pass = out_grads[0].node;
+      return IsInSecondPass(node) ? Guarded(original, node, out_grads) : original(node, out_grads);
+    });
   }
 }
 

@@ -26,8 +26,9 @@ struct ArrayInfo {
 struct RecordedCall : Graph {
   std::string op;
   std::vector<ArrayInfo> in_info, out_info;
-  bool in_training = false;
 };
+
+Attributes Changed(const Attributes& attributes, const Attributes& changes);
 
 // Returns a gradient for each input. A Value without a node is zero.
 using RecordedGradient = std::function<std::vector<Value>(RecordedCall&)>;
@@ -35,14 +36,23 @@ using RecordedGradient = std::function<std::vector<Value>(RecordedCall&)>;
 // Replaces any gradient that the operator has.
 void SetGradient(const std::string& op, RecordedGradient rule);
 
+// The same for a rule that needs no recorded call, and so serves symbols too.
+void ReplaceGradient(const std::string& op, std::function<std::vector<Value>(Graph&)> rule);
+
 // For a forward operator: in a second pass, the rule's gradient is added to its own.
 void AmendGradient(const std::string& op, RecordedGradient rule);
 
 // Lets a backward operator with the inputs (dy, a, b, ...) run without a forward node.
 void GiveOutputsTheShapesOfOperands(const std::string& op);
 
-// Changes the options with which later passes differentiate the recorded call that made `output`.
-void ReplaceOptions(const Value& output, const Attributes& options);
+// Adds to the options with which later passes differentiate the recorded call that made `output`.
+void AddOptions(const Value& output, const Attributes& options);
+
+// The same for each call of an operator that autograd records outside training.
+void AddOptionsInPrediction(const std::string& op, const Attributes& options);
+
+// Known for the outputs of such an operator, and of one with a rule.
+bool RanInPrediction(const Value& output);
 
 // A layer's output, without the zeros that autograd.grad adds to differentiate by it.
 Value WithoutProbes(Value output);

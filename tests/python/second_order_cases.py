@@ -147,6 +147,8 @@ for options in [{}, {"axis": 1}, {"axis": (0, -1), "keepdims": True}]:
     for name in ["sum", "mean", "max", "min", "prod"]:
         call(name, (2, 3, 2), **options, **POSITIVE)
         call(f"np.{name}", (2, 3, 2), **options, **POSITIVE)
+    call("np.var", (2, 3, 2), **options)
+    call("np.std", (2, 3, 2), ddof=1, **options)
     for order in (1, 2):
         call("norm", (2, 3, 2), ord=order, **options)
 for name in ["sum", "mean", "max", "prod"]:
@@ -154,6 +156,8 @@ for name in ["sum", "mean", "max", "prod"]:
 for options in [{}, {"axis": -1}, {"axis": 0, "ord": 3}, {"axis": 1, "ord": 1}, {"axis": (0, 2)}]:
     call("np.linalg.norm", (2, 3, 2), **options)
 call("np.linalg.norm", (2, 3), ord="fro")
+add("np.linalg.norm 0", lambda F, x: F.np.linalg.norm(x, 0) * x, (3,), numpy=True)
+add("relu(x) ** 1.5", lambda F, x: F.relu(x) ** 1.5)
 call("np.linalg.norm", (3,), ord=2, keepdims=True)
 call("np.cumsum", axis=1)
 call("np.trace", (3, 3))
@@ -210,7 +214,21 @@ call("np.squeeze", (2, 1, 3))
 call("np.broadcast_to", (3,), shape=(2, 3))
 call("np.moveaxis", (2, 3, 2), source=0, destination=2)
 call("np.roll", shift=1, axis=1)
-call("np.rot90", k=2)
+call("np.rot90")
+call("np.rot90", (2, 3, 2), k=-2, axes=(2, 1))
+call("np.flip", axis=1)
+call("np.append", (2, 2), (1, 3))
+for name in ["hstack", "vstack", "dstack", "column_stack"]:
+    for shape in [(3,), (2, 3)]:
+        add(
+            f"np.{name} {shape}",
+            lambda F, *x, n=name: getattr(F.np, n)(x),
+            shape,
+            shape,
+            numpy=True,
+        )
+for name in ["atleast_1d", "atleast_2d", "atleast_3d"]:
+    call(f"np.{name}", (), (2,))
 add("np.concatenate", lambda F, a, b: F.np.concatenate([a, b], -1), (2, 1), (2, 2), numpy=True)
 add("np.stack", lambda F, a, b: F.np.stack([a, b]), (2,), (2,), numpy=True)
 add("np.split", lambda F, x: list(F.np.split(x, 2, axis=1)), (2, 4), numpy=True)
@@ -224,6 +242,7 @@ call("dot", (2, 2, 3), (3, 2))
 call("linalg.gemm2", (2, 3, 2), (2, 3, 1), transpose_a=True, alpha=0.5)
 call("np.dot", (2, 3), (3,))
 call("np.matmul", (2, 2, 3), (3, 2))
+call("np.matmul", (1, 2, 1, 2), (2, 2, 2, 1))
 call("np.tensordot", (2, 3), (3, 2), axes=1)
 call("np.tensordot", (2, 3), (2, 2), axes=((0,), (1,)))
 

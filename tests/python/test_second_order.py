@@ -42,6 +42,12 @@ def weighted_sum(arrays, seed):
     return total
 
 
+def assert_near(got, expected, dtype, note):
+    # float32 rounds by 6e-8 in each of some dozens of operations.
+    tolerance = (1e-6 if dtype == "float64" else 2e-5) * max(1, np.abs(expected).max())
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, err_msg=note)
+
+
 class Problem:
     """The gradients of a weighted sum of y + y^2, so that dy depends on the inputs too."""
 
@@ -60,33 +66,43 @@ class Problem:
             arrays[i].grad[()] = 3
         return arrays
 
-    def gradients(self, function, arrays, wanted, create_graph):
-        outputs = modes.as_list(function(*arrays))
-        total = weighted_sum([y + y * y for y in outputs], 100)
-        return mx.autograd.grad(
-            total,
-            [arrays[i] for i in wanted],
-            create_graph=create_graph,
-            train_mode=self.case.training,
-        )
+    @staticmethod
+    def total(function, arrays):
+        return weighted_sum([y + y * y for y in modes.as_list(function(*arrays))], 100)
 
     def differences(self):
-        """Item [j][i] is the derivative of the weighted sum of gradient i by input j."""
+        """Item [j][i] is the derivative of the weighted sum of gradient i by input j.
+
+        The first gradients are checked on the way, since some of MXNet's are wrong.
+        """
         function = functools.partial(self.case.reference or self.case.function, mx.nd)
         dtype, step = ("float32", 1) if self.case.is_polynomial else ("float64", 1e-6)
 
-        def sums(values):
+        def evaluate(values):
             arrays = self.arrays(values, dtype, self.indices)
             with mx.autograd.record(self.case.training):
-                gradients = self.gradients(function, arrays, self.indices, False)
-            return [np.sum(g.asnumpy() * weights(g.shape, i)) for i, g in enumerate(gradients)]
+                total = self.total(function, arrays)
+            gradients = mx.autograd.grad(total, arrays, train_mode=self.case.training)
+            return total.asnumpy().item(), [g.asnumpy() for g in gradients]
 
-        return [checks.central_differences(sums, self.values, j, step) for j in self.indices]
+        def sums(values):
+            total, gradients = evaluate(values)
+            return [*(np.sum(g * weights(g.shape, i)) for i, g in enumerate(gradients)), total]
+
+        result = [checks.central_differences(sums, self.values, j, step) for j in self.indices]
+        for gradient, differences in zip(evaluate(self.values)[1], result):
+            assert_near(gradient, differences[-1], dtype, "the first gradient")
+        return result
 
     def second_order(self, function, dtype, wanted, leaves, request):
         arrays = self.arrays(self.values, dtype, leaves, request)
         with mx.autograd.record(self.case.training):
-            gradients = self.gradients(function, arrays, wanted, True)
+            gradients = mx.autograd.grad(
+                self.total(function, arrays),
+                [arrays[i] for i in wanted],
+                create_graph=True,
+                train_mode=self.case.training,
+            )
             total = sum(weighted_sum([g], i) for i, g in zip(wanted, gradients))
         total.backward(train_mode=self.case.training)
         return [arrays[j].grad.asnumpy() - 3 * (request == "add") for j in leaves]
@@ -113,12 +129,5 @@ def test_rule_matches_differences_of_the_first_gradient(name):
                     results = problem.second_order(function, dtype, wanted, leaves, request)
                     for j, result in zip(leaves, results):
                         expected = differences[j][wanted].sum(axis=0)
-                        # float32 rounds by 6e-8 in each of some dozens of operations.
-                        tolerance = 1e-6 if dtype == "float64" else 2e-5
-                        np.testing.assert_allclose(
-                            result,
-                            expected,
-                            rtol=0,
-                            atol=tolerance * max(1, np.abs(expected).max()),
-                            err_msg=f"{dtype}, {request}, {function}, {wanted}, input {j}",
-                        )
+                        note = f"{dtype}, {request}, {function}, {wanted}, input {j}"
+                        assert_near(result, expected, dtype, note)

@@ -11,6 +11,7 @@ from mxnet import autograd, nd
 from mxnet.autograd import grad as imported_before_the_patch
 from mxnet.gluon import nn
 
+import modes
 import mxop_ext
 from mxop_ext import batch_l2_norm_squared, gluon
 
@@ -388,6 +389,66 @@ def test_maml(steps):
     assert_matches_a_difference(loss_after_adapting, start, [w.grad.asnumpy() for w in start])
 
 
+def test_first_order_maml_keeps_the_way_to_its_start():
+    start, other = variable([1]), variable([1])
+    with autograd.record():
+        weight = start
+        for _ in range(2):
+            weight = weight - 0.1 * autograd.grad((weight * other) ** 2, [weight])[0]
+        loss = (weight * other) ** 2
+    loss.backward()
+    assert_near(start.grad.asnumpy(), [2 * 0.8**2], 1e-12)
+
+
+@pytest.mark.parametrize("hybridize", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_penalty_in_prediction_beside_training(order, dtype, hybridize):
+    """Neither pass is told of the prediction, and the training moves the statistics."""
+    layer, x = nn.BatchNorm(epsilon=0, in_channels=1), variable([[1], [5], [9]], dtype)
+    layer.initialize()
+    layer.cast(dtype)
+    layer.hybridize(hybridize, **INLINED)
+    with autograd.record():
+        with autograd.predict_mode():
+            [slope] = autograd.grad(layer(x) ** 3, [x], create_graph=True)
+        loss = nd.add(*[slope, layer(x) * 0][::order])
+    loss.backward()
+    assert_near(x.grad.asnumpy(), [[6], [30], [54]], 1e-6)
+    assert_near(layer.running_mean.data().asnumpy(), [0.5], 1e-6)
+
+
+@mx.util.use_np
+@pytest.mark.parametrize("static_alloc", [False, True])
+def test_mended_first_gradients_serve_a_graph_that_is_not_inlined(static_alloc):
+    block = modes.Block(lambda x: x.std(axis=1) + x.var())
+    block.hybridize(inline_limit=0, static_alloc=static_alloc)
+    x = mx.np.array([[1, 1], [0, 2]])
+    x.attach_grad()
+    with autograd.record():
+        y = block(x)
+    y.backward()
+    assert x.grad.tolist() == [[0, 0], [-1.5, 1.5]]
+
+
+@mx.util.use_np
+def test_a_product_whose_first_gradient_is_wrong_is_refused():
+    x = mx.np.ones((3, 1, 2, 2))
+    x.attach_grad()
+    with pytest.raises(mx.MXNetError, match="np_matmul: .* Use mxop_ext.matmul"):
+        second_derivative(lambda x: mx.np.matmul(x, mx.np.ones((3, 3, 2, 2))) ** 2, x)
+
+
+def test_a_freed_graph_is_refused():
+    x = variable([1, 2])
+    with autograd.record():
+        y = (x * x).tanh()
+        [slope] = autograd.grad(y, [x], create_graph=True)
+    y.backward()
+    with pytest.raises(mx.MXNetError, match="retain_graph=True"):
+        slope.backward()
+
+
 def test_float16_gradients_keep_their_type_and_range():
     """The square of the slope's gradient would overflow."""
     x = variable([0.01, 0.02], "float16")
@@ -443,6 +504,27 @@ def _image_layer(operator, **options):
         (functools.partial(nd.LeakyReLU, act_type="selu"), "LeakyReLU: .* got selu"),
         (_image_layer(nd.Pooling, kernel=(2, 2), pool_type="lp", p_value=2), "Pooling: .* got lp"),
         (_image_layer(nd.LRN, nsize=1), "_backward_LRN is non-differentiable"),
+        (
+            lambda x: nd.UpSampling(
+                x.reshape(1, 1, 2, 2),
+                nd.ones((1, 1, 4, 4)),
+                scale=2,
+                num_filter=1,
+                sample_type="bilinear",
+            ),
+            "UpSampling: .* got bilinear",
+        ),
+        (
+            lambda x: nd.RNN(
+                x.reshape(2, 1, 2),
+                nd.ones(5),
+                nd.ones((1, 1, 1)),
+                state_size=1,
+                num_layers=1,
+                mode="rnn_tanh",
+            ),
+            "_backward_RNN is non-differentiable",
+        ),
         (nd.gammaln, "_backward_gammaln is non-differentiable"),
         (
             lambda x: mxop_ext.margin_softmax_loss(x.reshape(1, 4), nd.eye(4), nd.zeros(1)),

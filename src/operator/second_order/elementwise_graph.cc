@@ -30,10 +30,11 @@ Term BendOfSoftsign(T t, T x, B) {                           // s = (1 + |x|)^-2
   return t * (-2 * Map("sign", x)) * Power(1 + Map("abs", x), -3);
 }
 
-// t p (p - 1) x^(p - 2). Where p is 0 or 1, the exponent 0 keeps x = 0 from giving NaN.
+// t p (p - 1) x^(p - 2). Where that would be zero times infinity, x is taken as 1: so for x^1, and
+// for relu(x)^1.5 below zero.
 Term BendOfPower(T t, T x, T p) {
-  const Term factor = p * (p - 1);
-  return t * factor * Power(x, (p - 2) * (1 - (factor == 0)));
+  const Term factor = t * (p * (p - 1));
+  return factor * Power(x + (p < 2) * (factor == 0) * (x == 0), p - 2);
 }
 
 void AddFunctionsOfOneArray() {

@@ -11,13 +11,17 @@ namespace {
 using Operands = Terms (*)(const Terms& h, const Terms& in);
 Terms OnlyH(const Terms& h, const Terms&) { return h; }
 
-Terms ApplyToH(const Backward& b, const std::string& f, Operands operands = OnlyH,
-               const Attributes& changes = {}) {
+Terms FilledH(const Backward& b) {
   Terms h = b.h;
   for (std::size_t i = 0; i < h.size(); ++i) {
     if (h[i].is(0)) h[i] = Zeros(b.call, b.call.out_info[i]);
   }
-  return {Apply(f, operands(h, b.in), b.OptionsWith(changes), b.in[0].info())};
+  return h;
+}
+
+Terms ApplyToH(const Backward& b, const std::string& f, Operands operands = OnlyH,
+               const Attributes& changes = {}) {
+  return {Apply(f, operands(FilledH(b), b.in), b.OptionsWith(changes), b.in[0].info())};
 }
 
 void Linear(const std::string& backward, const std::string& f, Operands operands = OnlyH,
@@ -30,6 +34,22 @@ Term Slice(const Term& x, Index axis, Index begin, Index size) {
   info.shape[axis] = size;
   return Apply("slice_axis", {x},
                {{"axis", Text(axis)}, {"begin", Text(begin)}, {"end", Text(begin + size)}}, info);
+}
+
+// The ways of mx.np to join arrays are a concatenation of parts that have the result's axes. Its
+// own operators would reshape the nodes that make the parts, in their shape inference.
+Terms Join(const Backward& b, Index axis) {
+  const ArrayInfo& whole = b.in[0].info();
+  axis = whole.shape.size() == 1 ? 0 : FromStart(axis, whole.shape);
+  const Index across = std::max<Index>(ElementCount(Without(whole.shape, {axis})), 1);
+  Terms parts = FilledH(b);
+  for (Term& part : parts) {
+    Shape shape = whole.shape;
+    shape[axis] = ElementCount(part.shape()) / across;
+    part = Reshape(part, shape);
+  }
+  const Attributes options = {{"num_args", Text(parts.size())}, {"axis", Text(axis)}};
+  return {Apply("_npi_concatenate", parts, options, whole)};
 }
 
 // The next three spell f out, since MXNet's own operator makes a state.
@@ -91,6 +111,12 @@ void AddLinearRules() {
   AddRule({"_backward_SliceChannel", "_split_v2_backward"}, Split);
   AddRule({"_backward_SwapAxis"}, SwapAxes);
   AddRule({"_backward_Pad"}, Pad);
+  AddRule({"_backward_np_concat"},
+          [](const Backward& b) { return Join(b, b.Integers("axis", {0})[0]); });
+  AddRule({"_backward_np_vstack"}, [](const Backward& b) { return Join(b, 0); });
+  AddRule({"_backward_np_hstack", "_backward_np_column_stack"},
+          [](const Backward& b) { return Join(b, 1); });
+  AddRule({"_backward_np_dstack"}, [](const Backward& b) { return Join(b, 2); });
 
   Linear("_backward_mul_scalar", "_mul_scalar");
   Linear("_backward_div_scalar", "_div_scalar");
@@ -106,7 +132,7 @@ void AddLinearRules() {
   Linear("_backward_tile", "tile");
   Linear("_backward_repeat", "repeat");
   Linear("_backward_Concat", "Concat");
-  Linear("_backward_np_concat", "_npi_concatenate");
+  Linear("_backward_npi_flip", "_npi_flip");
   Linear("_backward_stack", "stack");
   Linear("_backward_contrib_AdaptiveAvgPooling2D", "_contrib_AdaptiveAvgPooling2D");
   Linear("_backward_slice_like", "slice_like",
@@ -125,15 +151,10 @@ void AddLinearRules() {
   };
   Linear("_backward_where", "where", choices);
   Linear("_backward_np_where", "_npi_where", choices);
-  Linear("_backward_np_where_lscalar", "_npi_where_lscalar", choices, {{"scalar", "0"}});
-  Linear("_backward_np_where_rscalar", "_npi_where_rscalar", choices, {{"scalar", "0"}});
+  // Each of these is in truth the backward operator of the other: see MendFirstGradients.
+  Linear("_backward_np_where_lscalar", "_npi_where_rscalar", choices, {{"scalar", "0"}});
+  Linear("_backward_np_where_rscalar", "_npi_where_lscalar", choices, {{"scalar", "0"}});
 
-  AmendGradient("_npi_rot90", ToGradient([](const Backward& forward) {
-                  Require(forward.Integers("k", {1})[0] % 2 == 0,
-                          "there is no second order for an odd k, since MXNet's first gradient "
-                          "turns the wrong way");
-                  return Terms{};
-                }));
   AddRule({"_backward_UpSampling"}, [](const Backward& b) {
     Require(b.String("sample_type") == "nearest", "a second order needs sample_type=nearest, got ",
             b.String("sample_type"));

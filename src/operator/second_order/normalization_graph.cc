@@ -53,12 +53,12 @@ Gradients Differentiate(const Backward& b, const Normalization& n) {
 Terms OfBatchNorm(const Backward& b) {
   const Term& x = b.in[3];
   const Shape channels = WithOnly(x.shape(), b.Integers("axis", {1}));
-  const bool is_given = b.Flag("use_global_stats") || !b.call.in_training;
+  const bool is_given = b.Flag("use_global_stats") || RanInPrediction(b.in[1].value()) ||
+                        RanInPrediction(b.call.out[0]);
   // The backward operator is about to run again, on the way down from y. It must keep to the mode
   // of its first run, and on a CPU it is what moves the statistics, which this batch has done
   // already.
-  ReplaceOptions(b.in[1].value(),
-                 b.OptionsWith({{"momentum", "1"}, {"use_global_stats", Text(is_given)}}));
+  AddOptions(b.in[1].value(), {{"momentum", "1"}, {"use_global_stats", Text(is_given)}});
   const Gradients of =
       Differentiate(b, {x, b.Flag("fix_gamma", true) ? 1 : b.in[4], x.shape(), channels, channels,
                         b.Number("eps", 1e-3), is_given ? b.in[6] : 0, is_given ? b.in[7] : 0});
@@ -114,6 +114,8 @@ Terms OfL2Norms(const Backward& forward) {
 }  // namespace
 
 void AddNormalizationRules() {
+  // MXNet's backward pass assumes training unless it is told otherwise, even of a prediction.
+  AddOptionsInPrediction("BatchNorm", {{"use_global_stats", "1"}});
   AddRule({"_backward_BatchNorm"}, OfBatchNorm);
   AddRule({"_backward_InstanceNorm"}, OfInstanceNorm);
   AddRule({"_backward_LayerNorm"}, OfLayerNorm);

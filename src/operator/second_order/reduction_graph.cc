@@ -27,6 +27,7 @@ struct Reduction {
 
 // s = sign(x) |x / y|^(p - 1)
 Terms OfNorm(const Reduction& r, double p) {
+  if (p == 0) return {Term(0)};  // It counts.
   if (p == 1) return {Fit(r.h * Map("sign", r.x), r.kept)};
   const Term ratio = r.x / r.y, size = Map("abs", ratio), t = r.t * (p - 1) / r.y;
   const Term slope = p == 2 ? ratio : Map("sign", ratio) * Power(size, p - 1);

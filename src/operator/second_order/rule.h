@@ -15,21 +15,30 @@
 
 namespace mxop::second_order {
 
-// The recorded call of a backward operator. It has the options of the forward one.
-class Backward {
+// The options of one of MXNet's operators, whose parsed form no header describes.
+class StockOptions {
  public:
-  explicit Backward(RecordedCall& call);
-
-  RecordedCall& call;
-  Terms in;  // The first is dy.
-  Terms h;   // One for each output: zero for a gradient that was not asked for, or not used.
+  explicit StockOptions(const Attributes& attributes) : attributes_(attributes) {}
 
   // Each returns its second argument for an option that is not given, or is None.
   std::string String(const std::string& option, const std::string& otherwise = "") const;
   double Number(const std::string& option, double otherwise) const;
   bool Flag(const std::string& option, bool otherwise = false) const;
   std::vector<Index> Integers(const std::string& option, std::vector<Index> otherwise = {}) const;
-  Attributes OptionsWith(const Attributes& changes) const;
+  Attributes OptionsWith(const Attributes& changes) const { return Changed(attributes_, changes); }
+
+ private:
+  const Attributes& attributes_;
+};
+
+// The recorded call of a backward operator. It has the options of the forward one.
+class Backward : public StockOptions {
+ public:
+  explicit Backward(RecordedCall& call);
+
+  RecordedCall& call;
+  Terms in;  // The first is dy.
+  Terms h;   // One for each output: zero for a gradient that was not asked for, or not used.
 
   // The same operator with another dy, on the state and the shapes of the node that made `forward`.
   Term Again(const Term& dy, const Term& forward = 0) const;
@@ -44,6 +53,7 @@ void AddRule(const Names& operators, const Rule& rule);
 RecordedGradient ToGradient(const Rule& rule);
 
 // The tables.
+void MendFirstGradients();
 void AddElementwiseRules();
 void AddLinearRules();
 void AddReductionRules();

@@ -5,37 +5,28 @@
 
 namespace mxop::second_order {
 
-Backward::Backward(RecordedCall& call) : call(call) {
-  for (std::size_t i = 0; i < call.in.size(); ++i)
-    in.emplace_back(call, call.in[i], call.in_info[i]);
-  for (std::size_t i = 0; i < call.out.size(); ++i) {
-    const Value& gradient = call.out_grad[i];
-    h.push_back(Graph::IsZeros(gradient) ? Term(0) : Term(call, gradient, call.out_info[i]));
-  }
-}
-
-std::string Backward::String(const std::string& option, const std::string& otherwise) const {
-  for (const auto& [name, text] : call.attributes) {
+std::string StockOptions::String(const std::string& option, const std::string& otherwise) const {
+  for (const auto& [name, text] : attributes_) {
     if (name == option && text != "None") return text;
   }
   return otherwise;
 }
 
-double Backward::Number(const std::string& option, double otherwise) const {
+double StockOptions::Number(const std::string& option, double otherwise) const {
   const std::string text = String(option);
   if (!text.empty()) ParseValue(option, text, {}, otherwise);
   return otherwise;
 }
 
-bool Backward::Flag(const std::string& option, bool otherwise) const {
+bool StockOptions::Flag(const std::string& option, bool otherwise) const {
   const std::string text = String(option);
   if (!text.empty()) ParseValue(option, text, {}, otherwise);
   return otherwise;
 }
 
 // MXNet has accepted the text already, as a number, a tuple or a list.
-std::vector<Index> Backward::Integers(const std::string& option,
-                                      std::vector<Index> otherwise) const {
+std::vector<Index> StockOptions::Integers(const std::string& option,
+                                          std::vector<Index> otherwise) const {
   std::string text = String(option);
   std::replace_if(
       text.begin(), text.end(), [](char c) { return c != '-' && !std::isdigit(c); }, ' ');
@@ -45,13 +36,14 @@ std::vector<Index> Backward::Integers(const std::string& option,
   return integers.empty() ? otherwise : integers;
 }
 
-Attributes Backward::OptionsWith(const Attributes& changes) const {
-  Attributes options = changes;
-  for (const auto& option : call.attributes) {
-    const auto is_same = [&](const auto& change) { return change.first == option.first; };
-    if (std::none_of(changes.begin(), changes.end(), is_same)) options.push_back(option);
+Backward::Backward(RecordedCall& call) : StockOptions(call.attributes), call(call) {
+  for (std::size_t i = 0; i < call.in.size(); ++i) {
+    in.emplace_back(call, call.in[i], call.in_info[i]);
   }
-  return options;
+  for (std::size_t i = 0; i < call.out.size(); ++i) {
+    const Value& gradient = call.out_grad[i];
+    h.push_back(Graph::IsZeros(gradient) ? Term(0) : Term(call, gradient, call.out_info[i]));
+  }
 }
 
 Term Backward::Again(const Term& dy, const Term& forward) const {

@@ -12,6 +12,7 @@ namespace {
 constexpr const char* kWithGradient = "_mxop_with_gradient";
 
 void AddAllRules() {
+  MendFirstGradients();
   AddElementwiseRules();
   AddLinearRules();
   AddReductionRules();

@@ -87,6 +87,7 @@ Term Power(const Term& a, const Term& b) {
 }
 
 Term operator>(const Term& a, const Term& b) {
+  if (AreNumbers(a, b)) return a.number() > b.number();
   return Combine({"broadcast_greater", "_greater_scalar", "_lesser_scalar"}, a, b);
 }
 

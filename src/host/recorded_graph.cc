@@ -1,0 +1,89 @@
+// Entry points for python/mxop_ext/second_order.py, which cannot edit what autograd has recorded.
+#include <mxnet/c_api.h>
+#include <mxnet/imperative.h>
+#include <nnvm/symbolic.h>
+
+#include <set>
+#include <vector>
+
+#include "host/abi.h"
+#include "host/recorded_gradients.h"
+
+namespace mxop {
+namespace {
+
+nnvm::NodeEntry TakeEntry(SymbolHandle symbol) {
+  const nnvm::NodeEntry entry = static_cast<nnvm::Symbol*>(symbol)->outputs.at(0);
+  MXSymbolFree(symbol);
+  return entry;
+}
+
+// It has no node if the array is not in a graph.
+nnvm::NodeEntry EntryOf(NDArrayHandle array) {
+  SymbolHandle symbol = nullptr;
+  return MXAutogradGetSymbol(array, &symbol) == 0 ? TakeEntry(symbol) : nnvm::NodeEntry();
+}
+
+mxnet::Imperative::AGInfo& RecordOf(const nnvm::NodeEntry& entry) {
+  return dmlc::get<mxnet::Imperative::AGInfo>(abi::View(*entry.node).info);
+}
+
+// The nodes on the way to an array, each once.
+std::vector<nnvm::ObjectPtr> NodesBefore(NDArrayHandle head) {
+  std::vector<nnvm::ObjectPtr> nodes;
+  std::set<nnvm::Node*> seen = {nullptr};
+  const auto add = [&](const nnvm::NodeEntry& entry) {
+    if (seen.insert(entry.node.get()).second) nodes.push_back(entry.node);
+  };
+  add(EntryOf(head));
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    for (const nnvm::NodeEntry& input : abi::View(*nodes[i]).inputs) add(input);
+  }
+  return nodes;
+}
+
+// Points an input at a copy of its array, unless it is more than a constant.
+void Snapshot(nnvm::NodeEntry& input) {
+  const abi::Node& source = abi::View(*input.node);
+  if (source.attrs.op || source.info.empty() || RecordOf(input).grad_req != mxnet::kNullOp) return;
+  NDArrayHandle array = &RecordOf(input).outputs.at(0), *copies = nullptr;
+  SymbolHandle variable = nullptr;
+  int count = 0;
+  MXImperativeInvoke(const_cast<nnvm::Op*>(nnvm::Op::Get("_copy")), 1, &array, &count, &copies, 0,
+                     nullptr, nullptr);
+  if (count != 1 || MXSymbolCreateVariable("snapshot", &variable) != 0) return;
+  const nnvm::NodeEntry snapshot = TakeEntry(variable);
+  abi::View(*snapshot.node).info = source.info;
+  RecordOf(snapshot).outputs[0] = *static_cast<mxnet::NDArray*>(copies[0]);
+  MXNDArrayFree(copies[0]);
+  input = snapshot;
+}
+
+}  // namespace
+
+// Makes every call on the way to `head` read `to`, which is made of `from` and has its values.
+extern "C" void mxop_reroute(NDArrayHandle head, NDArrayHandle from, NDArrayHandle to) {
+  const nnvm::NodeEntry old = EntryOf(from), replacement = EntryOf(to);
+  RecordOf(replacement).outputs.at(0) = RecordOf(old).outputs.at(old.index);
+  for (const nnvm::ObjectPtr& node : NodesBefore(head)) {
+    if (node == replacement.node) continue;
+    for (nnvm::NodeEntry& input : abi::View(*node).inputs) {
+      if (input.node == old.node && input.index == old.index) input = replacement;
+    }
+  }
+}
+
+// Gives each BatchNorm that ran in prediction, on the way to `head`, a copy of its statistics. A
+// call of the same layer in training may move them between the first backward pass and the second.
+extern "C" void mxop_freeze_statistics(NDArrayHandle head) {
+  constexpr int kMovingMean = 3, kMovingVariance = 4;
+  const nnvm::Op* batch_norm = nnvm::Op::Get("BatchNorm");
+  for (const nnvm::ObjectPtr& node : NodesBefore(head)) {
+    abi::Node& view = abi::View(*node);
+    if (view.attrs.op != batch_norm || view.inputs.empty() || !RanInPrediction({node})) continue;
+    Snapshot(view.inputs[kMovingMean]);
+    Snapshot(view.inputs[kMovingVariance]);
+  }
+}
+
+}  // namespace mxop
