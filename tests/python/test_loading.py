@@ -162,11 +162,13 @@ def test_help_describes_every_argument(module, operator):
         assert re.search(rf"^( +){argument} : \S.*\n\1 +\S.* ", text, re.MULTILINE), argument
 
 
-def test_only_mxnets_entry_points_are_exported():
+def test_only_the_entry_points_are_exported():
     lines = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True).splitlines()
     names = [line.split()[-1] for line in lines]
     assert "initialize" in names
-    assert all(name.startswith(("initialize", "_op", "_part", "_pass", "_msg")) for name in names)
+    for_mxnet = ("initialize", "_op", "_part", "_pass", "_msg")
+    for_python = {name for name in names if not name.startswith(for_mxnet)}
+    assert for_python == {"mxop_freeze_statistics", "mxop_reroute"}
 
 
 def test_self_check_passes():
