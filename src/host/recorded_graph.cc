@@ -46,16 +46,12 @@ std::vector<nnvm::ObjectPtr> NodesBefore(NDArrayHandle head) {
 void Snapshot(nnvm::NodeEntry& input) {
   const abi::Node& source = abi::View(*input.node);
   if (source.attrs.op || source.info.empty() || RecordOf(input).grad_req != mxnet::kNullOp) return;
-  NDArrayHandle array = &RecordOf(input).outputs.at(0), *copies = nullptr;
   SymbolHandle variable = nullptr;
-  int count = 0;
-  MXImperativeInvoke(const_cast<nnvm::Op*>(nnvm::Op::Get("_copy")), 1, &array, &count, &copies, 0,
-                     nullptr, nullptr);
-  if (count != 1 || MXSymbolCreateVariable("snapshot", &variable) != 0) return;
+  if (MXSymbolCreateVariable("snapshot", &variable) != 0) return;
   const nnvm::NodeEntry snapshot = TakeEntry(variable);
   abi::View(*snapshot.node).info = source.info;
-  RecordOf(snapshot).outputs[0] = *static_cast<mxnet::NDArray*>(copies[0]);
-  MXNDArrayFree(copies[0]);
+  mxnet::Imperative::AGInfo& record = RecordOf(snapshot);
+  record.outputs.at(0) = record.outputs.at(0).Copy(record.ctx);
   input = snapshot;
 }
 

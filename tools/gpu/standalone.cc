@@ -11,7 +11,7 @@ namespace mxop {
 
 bool NumpyShapesAreOn() { return true; }
 void Log(const std::string& message) { std::cerr << message << '\n'; }
-Value Graph::Apply(const std::string&, const std::vector<Value>&, const Attributes&) {
+Value Graph::Apply(const std::string&, const std::vector<Value>&, const Attributes&, const Value&) {
   Fail("graphs need MXNet");
 }
 
