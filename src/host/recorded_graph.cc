@@ -51,7 +51,8 @@ void Snapshot(nnvm::NodeEntry& input) {
   const nnvm::NodeEntry snapshot = TakeEntry(variable);
   abi::View(*snapshot.node).info = source.info;
   mxnet::Imperative::AGInfo& record = RecordOf(snapshot);
-  record.outputs.at(0) = record.outputs.at(0).Copy(record.ctx);
+  const mxnet::NDArray copy = record.outputs.at(0).Copy(record.ctx);
+  record.outputs[0] = copy;  // With a move, GCC warns inside MXNet's header.
   input = snapshot;
 }
 
