@@ -7,7 +7,7 @@ import functools
 from typing import Any, Callable, TypeVar
 
 import mxnet as mx
-from mxnet.base import _LIB, OpHandle, c_str, check_call
+from mxnet.base import _LIB, NDArrayHandle, OpHandle, c_str, check_call
 from mxnet.ndarray.register import _make_ndarray_function
 from mxnet.symbol.numpy import _Symbol as NumpySymbol
 from mxnet.symbol.register import _make_symbol_function
@@ -39,6 +39,13 @@ def operator_handle(operator: str) -> ctypes.c_void_p:
     handle = OpHandle()
     check_call(_LIB.NNGetOpHandle(c_str(operator), ctypes.byref(handle)))
     return handle
+
+
+def second_handle(handle: ctypes.c_void_p) -> ctypes.c_void_p:
+    """Returns another handle of the same array, at the same place in the graph."""
+    copy = NDArrayHandle()
+    check_call(_LIB.MXShallowCopyNDArray(handle, ctypes.byref(copy)))
+    return copy
 
 
 @functools.cache

@@ -7,9 +7,9 @@ import functools
 from typing import Any
 
 import mxnet as mx
-from mxnet.base import _LIB, NDArrayHandle, c_handle_array, check_call
+from mxnet.base import _LIB, c_handle_array
 
-from ._invoke import operator_function
+from ._invoke import operator_function, second_handle
 from ._library import library_path
 
 # The places of some arguments of MXAutogradBackwardEx.
@@ -109,7 +109,4 @@ def _library() -> ctypes.CDLL:
 
 
 def _array_at(address: int) -> mx.nd.NDArray:
-    """Returns a second owner of the array with this handle, at the same place in the graph."""
-    handle = NDArrayHandle()
-    check_call(_LIB.MXShallowCopyNDArray(ctypes.c_void_p(address), ctypes.byref(handle)))
-    return mx.nd.NDArray(handle)
+    return mx.nd.NDArray(second_handle(ctypes.c_void_p(address)))

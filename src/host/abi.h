@@ -144,12 +144,13 @@ void SetCallback(const nnvm::Op& op, const char* key, Callback callback) {
   SetAttribute(op, key, ForHost(std::move(callback)));
 }
 
-// Puts `wrapper(original, arguments...)` in the place of a callback of the host's.
-template <class R, class... A, class Wrapper>
-void WrapCallback(const nnvm::Op& op, const char* key,
-                  const std::function<R(const A&...)>& original, Wrapper wrapper) {
-  SetCallback<std::function<R(const A&...)>>(
-      op, key, [original, wrapper](const A&... args) { return wrapper(original, args...); });
+// Puts `wrapper(original, arguments...)` in the place of a callback of the host's, all of whose
+// parameters are const references.
+template <class Callback, class Wrapper>
+void WrapCallback(const nnvm::Op& op, const char* key, Wrapper wrapper) {
+  const Callback original = nnvm::Op::GetAttr<Callback>(key)[&op];
+  SetCallback<Callback>(
+      op, key, [original, wrapper](const auto&... args) { return wrapper(original, args...); });
 }
 
 // A variable of MXNet's engine, which goes once its last user has run.
@@ -180,6 +181,13 @@ mxnet::OpStatePtr NewState(mxnet::engine::VarHandle variable, State state) {
   return result;
 }
 
+// Returns a symbol's only output, and frees the symbol.
+inline nnvm::NodeEntry TakeEntry(SymbolHandle symbol) {
+  const nnvm::NodeEntry entry = static_cast<nnvm::Symbol*>(symbol)->outputs.at(0);
+  NNSymbolFree(symbol);
+  return entry;
+}
+
 // Has the host construct a node that has neither a name nor inputs yet.
 inline nnvm::ObjectPtr NewNode(const std::string& op_name, const Attributes& attributes) {
   std::vector<const char*> keys, values;
@@ -193,9 +201,7 @@ inline nnvm::ObjectPtr NewNode(const std::string& op_name, const Attributes& att
       NNSymbolCreateAtomicSymbol(op, keys.size(), keys.data(), values.data(), &symbol) != 0) {
     Fail("MXNet could not make a ", op_name, " node: ", NNGetLastError());
   }
-  nnvm::ObjectPtr node = static_cast<nnvm::Symbol*>(symbol)->outputs.at(0).node;
-  NNSymbolFree(symbol);
-  return node;
+  return TakeEntry(symbol).node;
 }
 
 }  // namespace mxop::abi

@@ -1,19 +1,18 @@
 #include "host/recorded_gradients.h"
 
 #include <mxnet/c_api.h>
-#include <mxnet/imperative.h>
 
 #include <algorithm>
 #include <set>
 
 #include "host/abi.h"
 #include "host/callbacks.h"
+#include "host/record.h"
 
 namespace mxop {
 namespace {
 
 using Entries = std::vector<nnvm::NodeEntry>;
-using Record = mxnet::Imperative::AGInfo;
 
 const std::string kBackward = "_backward_";
 // A node has no other room for what only the moment of its recording knows. Autograd names it
@@ -28,12 +27,6 @@ std::set<const nnvm::Op*>& OperatorsWithRules() {
 bool IsBackward(const std::string& op) { return op.rfind(kBackward, 0) == 0; }
 std::string ForwardName(const std::string& op) {
   return IsBackward(op) ? op.substr(kBackward.size()) : op;
-}
-
-// Null outside autograd.
-const Record* RecordOf(const nnvm::ObjectPtr& node) {
-  const dmlc::any& info = abi::View(*node).info;
-  return info.empty() ? nullptr : &dmlc::get<Record>(info);
 }
 
 // A backward pass is a second one from the moment that it meets a backward operator. Nothing
@@ -63,7 +56,7 @@ bool RanIn(const std::string& mode, const nnvm::ObjectPtr& node) {
 
 template <class Wrapper>
 void WrapGradient(const nnvm::Op& op, Wrapper wrapper) {
-  abi::WrapCallback(op, "FGradient", nnvm::Op::GetAttr<nnvm::FGradient>("FGradient")[&op], wrapper);
+  abi::WrapCallback<nnvm::FGradient>(op, "FGradient", wrapper);
 }
 
 bool IsZeros(const nnvm::NodeEntry& entry) { return Graph::IsZeros(ToValue(entry)); }
@@ -120,7 +113,7 @@ Entries Guarded(const nnvm::FGradient& gradient, const nnvm::ObjectPtr& node, En
   // Not every operator can add to its output: the backward pass of `mean` divides what was there.
   for (std::size_t i = 0; i < in_grads.size(); ++i) {
     if (!Accumulates(graph.in.at(i)) || IsZeros(in_grads[i])) continue;
-    in_grads[i] = ToEntry(graph.Apply("_mul_scalar", {ToValue(in_grads[i])}, {{"scalar", "1"}}));
+    in_grads[i] = ToEntry(graph.Scale(ToValue(in_grads[i]), 1));
   }
   return in_grads;
 }
@@ -177,8 +170,8 @@ void AmendGradient(const std::string& op, RecordedGradient rule) {
                  RecordedCall call = CallAt(node, out_grads);
                  const std::vector<Value> added = NamingErrors(call.op, [&] { return rule(call); });
                  for (std::size_t i = 0; i < in_grads.size(); ++i) {
-                   if (added.at(i).node)
-                     in_grads[i] = ToEntry(call.Add(ToValue(in_grads[i]), added[i]));
+                   if (!added.at(i).node) continue;
+                   in_grads[i] = ToEntry(call.Add(ToValue(in_grads[i]), added[i]));
                  }
                  return in_grads;
                });

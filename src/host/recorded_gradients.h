@@ -1,7 +1,8 @@
 // Gives gradients to operators that MXNet has already registered, for calls that autograd recorded.
 //
 // Under create_graph, autograd records each backward operator as it runs, and only a second
-// backward pass asks for that operator's gradient. So first derivatives are not touched.
+// backward pass asks for that operator's gradient. So only ReplaceGradient and
+// AddOptionsInPrediction touch first derivatives.
 #pragma once
 
 #include <functional>
@@ -28,6 +29,7 @@ struct RecordedCall : Graph {
   std::vector<ArrayInfo> in_info, out_info;
 };
 
+// The attributes, with `changes` added or in the place of those with the same names.
 Attributes Changed(const Attributes& attributes, const Attributes& changes);
 
 // Returns a gradient for each input. A Value without a node is zero.

@@ -1,31 +1,20 @@
 // Entry points for python/mxop_ext/second_order.py, which cannot edit what autograd has recorded.
 #include <mxnet/c_api.h>
-#include <mxnet/imperative.h>
-#include <nnvm/symbolic.h>
 
 #include <set>
 #include <vector>
 
 #include "host/abi.h"
+#include "host/record.h"
 #include "host/recorded_gradients.h"
 
 namespace mxop {
 namespace {
 
-nnvm::NodeEntry TakeEntry(SymbolHandle symbol) {
-  const nnvm::NodeEntry entry = static_cast<nnvm::Symbol*>(symbol)->outputs.at(0);
-  MXSymbolFree(symbol);
-  return entry;
-}
-
 // It has no node if the array is not in a graph.
 nnvm::NodeEntry EntryOf(NDArrayHandle array) {
   SymbolHandle symbol = nullptr;
-  return MXAutogradGetSymbol(array, &symbol) == 0 ? TakeEntry(symbol) : nnvm::NodeEntry();
-}
-
-mxnet::Imperative::AGInfo& RecordOf(const nnvm::NodeEntry& entry) {
-  return dmlc::get<mxnet::Imperative::AGInfo>(abi::View(*entry.node).info);
+  return MXAutogradGetSymbol(array, &symbol) == 0 ? abi::TakeEntry(symbol) : nnvm::NodeEntry();
 }
 
 // The nodes on the way to an array, each once.
@@ -45,14 +34,14 @@ std::vector<nnvm::ObjectPtr> NodesBefore(NDArrayHandle head) {
 // Points an input at a copy of its array, unless it is more than a constant.
 void Snapshot(nnvm::NodeEntry& input) {
   const abi::Node& source = abi::View(*input.node);
-  if (source.attrs.op || source.info.empty() || RecordOf(input).grad_req != mxnet::kNullOp) return;
+  const Record* record = RecordOf(input.node);
+  if (source.attrs.op || record == nullptr || record->grad_req != mxnet::kNullOp) return;
   SymbolHandle variable = nullptr;
   if (MXSymbolCreateVariable("snapshot", &variable) != 0) return;
-  const nnvm::NodeEntry snapshot = TakeEntry(variable);
+  const nnvm::NodeEntry snapshot = abi::TakeEntry(variable);
   abi::View(*snapshot.node).info = source.info;
-  mxnet::Imperative::AGInfo& record = RecordOf(snapshot);
-  const mxnet::NDArray copy = record.outputs.at(0).Copy(record.ctx);
-  record.outputs[0] = copy;  // With a move, GCC warns inside MXNet's header.
+  const mxnet::NDArray copy = record->outputs.at(0).Copy(record->ctx);
+  RecordOf(snapshot.node)->outputs[0] = copy;  // With a move, GCC warns inside MXNet's header.
   input = snapshot;
 }
 
@@ -61,7 +50,7 @@ void Snapshot(nnvm::NodeEntry& input) {
 // Makes every call on the way to `head` read `to`, which is made of `from` and has its values.
 extern "C" void mxop_reroute(NDArrayHandle head, NDArrayHandle from, NDArrayHandle to) {
   const nnvm::NodeEntry old = EntryOf(from), replacement = EntryOf(to);
-  RecordOf(replacement).outputs.at(0) = RecordOf(old).outputs.at(old.index);
+  RecordOf(replacement.node)->outputs.at(0) = RecordOf(old.node)->outputs.at(old.index);
   for (const nnvm::ObjectPtr& node : NodesBefore(head)) {
     if (node == replacement.node) continue;
     for (nnvm::NodeEntry& input : abi::View(*node).inputs) {

@@ -17,10 +17,9 @@ using Arrays = std::vector<mxnet::NDArray>;
 using Requests = std::vector<mxnet::OpReqType>;
 enum Outputs { kData, kWeight, kBias };
 
-template <class Compute, class Wrapper>
-void Wrap(const char* op_name, const char* key, Wrapper wrapper) {
-  const nnvm::Op* op = nnvm::Op::Get(op_name);
-  abi::WrapCallback(*op, key, nnvm::Op::GetAttr<Compute>(key)[op], wrapper);
+template <class Wrapper>
+void WrapOneDnn(const char* op, Wrapper wrapper) {
+  abi::WrapCallback<mxnet::FComputeEx>(*nnvm::Op::Get(op), "FComputeEx<cpu>", wrapper);
 }
 
 bool UsesOneDnn(const mxnet::NDArray& array) {
@@ -37,8 +36,8 @@ void MakeDropoutRemember(const char* key) {
     mxnet::TShape axes;
     bool passes_through;
   };
-  Wrap<mxnet::FStatefulCompute>(
-      "_backward_Dropout", key,
+  abi::WrapCallback<mxnet::FStatefulCompute>(
+      *nnvm::Op::Get("_backward_Dropout"), key,
       [](const auto& original, const mxnet::OpStatePtr& state, const auto&... rest) {
         bool& passes_through = state.get_state<State>().passes_through;
         const bool before = passes_through;
@@ -54,13 +53,13 @@ void AllocateWeightGradient() {
   const auto allocate = reinterpret_cast<const void* (*)(const mxnet::NDArray*)>(
       dlsym(RTLD_DEFAULT, "_ZNK5mxnet7NDArray13GetMKLDNNDataEv"));
   Require(allocate != nullptr, "this MXNet has oneDNN, but not NDArray::GetMKLDNNData");
-  Wrap<mxnet::FComputeEx>(
-      "_backward_Deconvolution", "FComputeEx<cpu>",
-      [allocate](const auto& original, const auto& attrs, const auto& context, const Arrays& in,
-                 const Requests& requests, const Arrays& out) {
-        if (requests[kWeight] != mxnet::kNullOp && UsesOneDnn(in[0])) allocate(&out[kWeight]);
-        original(attrs, context, in, requests, out);
-      });
+  WrapOneDnn("_backward_Deconvolution",
+             [allocate](const auto& original, const auto& attrs, const auto& context,
+                        const Arrays& in, const Requests& requests, const Arrays& out) {
+               if (requests[kWeight] != mxnet::kNullOp && UsesOneDnn(in[0]))
+                 allocate(&out[kWeight]);
+               original(attrs, context, in, requests, out);
+             });
 }
 
 // On oneDNN, a transposed convolution with one filter in each group, such as the last layer of a
@@ -84,7 +83,7 @@ void ConvolveForOneFilter() {
     }
     original(attrs, context, in, requests, out);
   };
-  Wrap<mxnet::FComputeEx>("_backward_Deconvolution", "FComputeEx<cpu>", compute);
+  WrapOneDnn("_backward_Deconvolution", compute);
 }
 
 // On oneDNN, the bias gets its gradient only if the weight does: FullyConnected silently leaves it
@@ -107,18 +106,17 @@ void LetBiasHaveGradientAlone(const char* op) {
     original(attrs, context, in, Requests{requests[kData], mxnet::kWriteTo, requests[kBias]},
              Arrays{out[kData], *static_cast<mxnet::NDArray*>(handle), out[kBias]});
   };
-  Wrap<mxnet::FComputeEx>(op, "FComputeEx<cpu>", compute);
+  WrapOneDnn(op, compute);
 }
 
 // On oneDNN, max pooling notes where its maxima are only in training. A gradient in prediction then
 // silently goes to the wrong elements.
 void MakePoolingNoteItsMaxima() {
-  Wrap<mxnet::FComputeEx>(
-      "Pooling", "FComputeEx<cpu>",
-      [](const auto& original, const auto& attrs, mxnet::OpContext context, const auto&... rest) {
-        context.is_train |= context.need_grad;
-        original(attrs, context, rest...);
-      });
+  WrapOneDnn("Pooling", [](const auto& original, const auto& attrs, mxnet::OpContext context,
+                           const auto&... rest) {
+    context.is_train |= context.need_grad;
+    original(attrs, context, rest...);
+  });
 }
 
 }  // namespace

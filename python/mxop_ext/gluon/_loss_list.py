@@ -6,14 +6,12 @@ loss notes its call, and the last one runs the pass.
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import mxnet as mx
-from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray
 
-from .._invoke import is_numpy
+from .._invoke import is_numpy, second_handle
 
 
 class JointBackward:
@@ -44,9 +42,7 @@ class JointBackward:
         """Returns the same losses, whose ``backward`` comes here."""
         parts = []
         for place, loss in enumerate(losses):
-            handle = NDArrayHandle()
-            check_call(_LIB.MXShallowCopyNDArray(loss.handle, ctypes.byref(handle)))
-            part = (_NumpyPart if is_numpy(loss) else _LegacyPart)(handle)
+            part = (_NumpyPart if is_numpy(loss) else _LegacyPart)(second_handle(loss.handle))
             part._joint, part._place = self, place
             parts.append(part)
         return parts
