@@ -213,8 +213,12 @@ def test_a_penalty_moves_the_statistics_as_a_plain_step_does(dtype):
 
 @pytest.mark.parametrize("hybridize", [False, True])
 @pytest.mark.parametrize("axes", [(), (1,)])
-def test_dropout_keeps_its_mask(axes, hybridize):
-    dropout, x = nn.Dropout(0.5, axes), variable(np.full((16, 4), 1.5))
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_dropout_keeps_its_mask(dtype, grad_req, axes, hybridize):
+    dropout, x = nn.Dropout(0.5, axes), nd.full((16, 4), 1.5, dtype=dtype)
+    x.attach_grad(grad_req)
+    x.grad[:] = 3
     dropout.hybridize(hybridize, **INLINED)
     with autograd.record():
         y = dropout(x)
@@ -222,7 +226,7 @@ def test_dropout_keeps_its_mask(axes, hybridize):
     slope.backward()
     mask = y.asnumpy() / 1.5
     assert set(mask.flat) == {0, 2}
-    np.testing.assert_allclose(x.grad.asnumpy(), 6 * 1.5 * mask**3)
+    np.testing.assert_allclose(x.grad.asnumpy(), 6 * 1.5 * mask**3 + 3 * (grad_req == "add"))
 
 
 def test_dropout_in_prediction_is_the_identity():
@@ -439,6 +443,43 @@ def test_a_product_whose_first_gradient_is_wrong_is_refused():
         second_derivative(lambda x: mx.np.matmul(x, mx.np.ones((3, 3, 2, 2))) ** 2, x)
 
 
+@mx.util.use_np
+def test_a_norm_of_singular_values_is_refused():
+    x = mx.np.array([[1, 2], [3, 5]])
+    x.attach_grad()
+    with pytest.raises(mx.MXNetError, match="npi_norm: .* of vectors, or Frobenius's"):
+        second_derivative(lambda x: mx.np.linalg.norm(x, "nuc"), x)
+
+
+def test_a_run_with_a_penalty_resumes_from_a_checkpoint(tmp_path):
+    def start():
+        backbone, images = _network(lambda: [*_convolutions(), nn.Dense(4)], "float32")
+        backbone.hybridize(**INLINED)
+        head = HEADS["shards"]()
+        head.initialize(mx.init.Normal(1))
+        parameters = trained(backbone) + trained(head)
+        trainer = gluon.Trainer(parameters, "sgd", {"momentum": 0.9})
+
+        def step():
+            loss = penalty(backbone, images)
+            with autograd.record():
+                loss = loss + head(backbone(images), nd.array([3, 0, 39])).sum()
+            loss.backward()
+            trainer.step(3)
+            return [p.data().asnumpy() for p in backbone.collect_params().values()]
+
+        return step, (tmp_path / "run", head, trainer), backbone
+
+    step, job, backbone = start()
+    step()
+    mxop_ext.save_checkpoint(*job, backbone=backbone)
+    expected = step()
+    step, job, backbone = start()
+    mxop_ext.load_checkpoint(*job, backbone=backbone)
+    for got, wanted in zip(step(), expected):
+        assert_near(got, wanted, 1e-6)
+
+
 def test_a_freed_graph_is_refused():
     x = variable([1, 2])
     with autograd.record():
@@ -524,6 +565,12 @@ def _image_layer(operator, **options):
                 mode="rnn_tanh",
             ),
             "_backward_RNN is non-differentiable",
+        ),
+        (
+            _image_layer(
+                lambda x: nd.contrib.BilinearResize2D(x, nd.ones((1, 1, 3, 3)), mode="like")
+            ),
+            "BilinearResize2D: .* mode=like",
         ),
         (nd.gammaln, "_backward_gammaln is non-differentiable"),
         (
