@@ -33,6 +33,7 @@ mxop_add_operator(qr)
 mxop_add_operator(runtime_info)
 mxop_add_operator(second_order)
 mxop_add_operator(select_classes)
+mxop_add_operator(solve)
 mxop_add_operator(top_classes)
 
 if(MXOP_BUILD_TESTS)

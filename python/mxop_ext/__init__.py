@@ -17,7 +17,7 @@ from ._checkpoint.save import save_checkpoint
 from ._library import RuntimeInfo, library_path, runtime_info
 from ._mpi.errors import CheckpointError
 from .clipping import clip_global_norm
-from .linalg import batch_l2_norm_squared, inv, matmul, patch_np_linalg, qr
+from .linalg import batch_l2_norm_squared, inv, lstsq, matmul, patch_np_linalg, qr, solve
 from .margin import am_softmax, l_softmax, margin_softmax_loss
 from .second_order import patch_second_order
 
@@ -34,6 +34,8 @@ __all__ = [
     "distributed",
     "gluon",
     "inv",
+    "lstsq",
+    "solve",
     "l_softmax",
     "library_path",
     "load_checkpoint",

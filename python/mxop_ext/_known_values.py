@@ -9,7 +9,7 @@ from typing import Any, Callable
 import mxnet as mx
 import numpy as np
 
-from .linalg import batch_l2_norm_squared, inv, matmul, qr
+from .linalg import batch_l2_norm_squared, inv, lstsq, matmul, qr, solve
 from .margin import am_softmax, l_softmax, margin_softmax_loss
 
 
@@ -70,6 +70,19 @@ KNOWN_VALUES = {
         argument=[[1, 2], [3, 5]],
         value=[[-5, 2], [3, -1]],
         gradient=[[-6, 4], [3, -2]],
+    ),
+    "mxop_solve": KnownValue(
+        lambda x: solve(x, mx.nd.ones(2, dtype=x.dtype)),
+        argument=[[1, 2], [3, 5]],
+        value=[-3, 2],
+        gradient=[[-6, 4], [3, -2]],
+    ),
+    # The value is (x + y) / (x^2 + y^2).
+    "mxop_lstsq": KnownValue(
+        lambda x: lstsq(x, mx.nd.ones(2, dtype=x.dtype)),
+        argument=[[1], [2]],
+        value=[0.6],
+        gradient=[[-0.04], [-0.28]],
     ),
     "mxop_matmul": KnownValue(
         lambda x: matmul(x, x),

@@ -60,6 +60,48 @@ def inv(a: Array, *, check: bool = True, name: str | None = None) -> Array:
     return invoke("mxop_inv", {"a": a}, name, check=check)
 
 
+def solve(a: Array, b: Array, *, check: bool = True, name: str | None = None) -> Array:
+    """Returns the ``x`` with ``a @ x == b``, as ``numpy.linalg.solve`` does.
+
+    It is faster and more accurate than a product with :func:`inv`.
+
+    Args:
+        a: Square matrices, of shape (..., n, n).
+        b: The right sides, of shape (..., n, k), with batch axes that broadcast. Or one vector.
+        check: Whether a zero pivot raises an error that names the matrix. Otherwise that matrix's
+            solutions are NaN.
+        name: The name of the symbol.
+
+    Example:
+        >>> a, b = mx.nd.array([[1, 2], [3, 5]]), mx.nd.array([5, 13])
+        >>> print(mxop_ext.solve(a, b).asnumpy().round(2))
+        [1. 2.]
+    """
+    return invoke("mxop_solve", {"a": a, "b": b}, name, check=check)
+
+
+def lstsq(
+    a: Array, b: Array, *, rcond: float | None = None, check: bool = True, name: str | None = None
+) -> Array:
+    """Returns the ``x`` that brings ``a @ x`` nearest to ``b``, or for a wide ``a`` the shortest.
+
+    Args:
+        a: Matrices of full rank, of shape (..., m, n).
+        b: The right sides, of shape (..., m, k), with batch axes that broadcast. Or one vector.
+        rcond: A matrix is rank-deficient if an element on the diagonal of its QR's R is below this
+            times the largest. By default it is the type's epsilon times max(m, n).
+        check: Whether a rank-deficient matrix raises an error that names it. Otherwise its
+            solutions are NaN.
+        name: The name of the symbol.
+
+    Example:
+        >>> a, b = mx.nd.array([[1, 0], [1, 1], [1, 2]]), mx.nd.array([1, 2, 4])
+        >>> print(mxop_ext.lstsq(a, b).asnumpy().round(2))
+        [0.83 1.5 ]
+    """
+    return invoke("mxop_lstsq", {"a": a, "b": b}, name, rcond=rcond, check=check)
+
+
 def matmul(
     a: Array | np.ndarray[Any, Any],
     b: Array | np.ndarray[Any, Any],

@@ -9,6 +9,7 @@
 #include "kernel/labels.h"
 #include "kernel/stored_rows.h"
 #include "kernel/tensor.h"
+#include "kernel/workspace.h"
 
 namespace mxop {
 
@@ -75,6 +76,7 @@ struct UntypedCall {
   bool training;
   bool may_be_recorded;  // If not, a backward pass is unlikely. It must still work.
   Device device;
+  decltype(Device::workspace) temporary_space;  // Apart from the kernels' own.
   void* untyped_state = nullptr;
   Mirroring mirroring = Mirroring::kNone;
 
@@ -99,6 +101,21 @@ void Launch(const Call<Xpu, T>& call, const Fill& fill) {
   Job<Xpu, T> job{};
   fill(job);
   Dispatch(job, call.device);
+}
+
+// Gives the arrays, which have their shapes, new memory of type T to be written. It lasts from one
+// Launch to the next, until the pass ends or calls this again.
+template <class Xpu, class T>
+void MakeTemporary(const Call<Xpu, T>& call, const std::vector<Array*>& arrays) {
+  if (arrays.empty()) return;
+  Device device = call.device;
+  device.workspace = call.temporary_space;
+  CarveWorkspace(device, [&](Arena& arena) {
+    for (Array* array : arrays) {
+      *array = {arena.Take<T>(ElementCount(array->shape)), array->shape, kDTypeOf<T>,
+                Request::kWrite};
+    }
+  });
 }
 
 // Writes a line to MXNet's log.

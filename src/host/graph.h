@@ -38,6 +38,12 @@ class Graph {
     return Apply("_mul_scalar", {a}, {{"scalar", Text(factor)}});
   }
 
+  // out_grad[index], which is like `like`. MXNet's zeros for an unused output learn their shape and
+  // type from this difference.
+  Value OutGradLike(std::size_t index, const Value& like) {
+    return Subtract(out_grad[index], ZerosLike(like));
+  }
+
   // A factor of a matrix product: a value, or Transposed(value).
   struct Factor {
     Factor(Value value) : value(std::move(value)) {}

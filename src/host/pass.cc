@@ -266,7 +266,8 @@ void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
           "). To rebuild, run `pip install --no-deps "
           "--force-reinstall -Ccmake.define.MXOP_CUDA=ON .` in the mxop_ext sources");
   RecheckShapes(parsed, in);
-  HostScratch workspace(context.run_ctx.ctx);
+  HostScratch workspace(context.run_ctx.ctx, HostScratch::kWorkspace);
+  HostScratch temporaries(context.run_ctx.ctx, HostScratch::kTemporaries);
   const std::vector<Array> inputs(op_->inputs.size()), outputs(op_->outputs.size());
   UntypedCall call{inputs,
                    outputs,
@@ -275,7 +276,8 @@ void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
                    context.is_train,
                    may_be_recorded,
                    {ChosenIsa(), HostThreadCount(), std::ref(workspace), context.run_ctx.ctx.dev_id,
-                    on_gpu ? CudaStreamOf(context.run_ctx) : nullptr}};
+                    on_gpu ? CudaStreamOf(context.run_ctx) : nullptr},
+                   std::ref(temporaries)};
   if (state != nullptr) {
     call.untyped_state = state->shared->operators_own.get();
     if (state->shared->has_mirror) {

@@ -48,13 +48,13 @@ class Block {
 
 void* HostScratch::operator()(std::size_t bytes) {
   constexpr std::size_t kAlignment = 64;  // A build of MXNet without oneDNN aligns to 16 only.
-  thread_local std::map<mxnet::Context, Block> blocks;
+  thread_local std::map<std::pair<mxnet::Context, Use>, Block> blocks;
   Release();
   // Arrays in shared or pinned memory are computed on by the plain CPU.
   const mxnet::Context device =
       device_.dev_mask() == mshadow::cpu::kDevMask ? mxnet::Context::CPU() : device_;
   std::size_t space = bytes + kAlignment;
-  void* memory = blocks[device].AtLeast(space, device);
+  void* memory = blocks[{device, use_}].AtLeast(space, device);
   memory_ = std::align(kAlignment, bytes, memory, space);
   bytes_ = bytes;
   return memory_;

@@ -10,13 +10,15 @@
 
 namespace mxop {
 
-// One pass's use of the block that its thread keeps for its device. The block only grows.
+// One pass's use of a block that its thread keeps for its device. The block only grows.
 //
 // A thread runs one pass at a time. On a GPU, it either has a stream of its own or waits for the
 // stream before it takes other work. So the block needs no lock, and no place in the engine.
 class HostScratch {
  public:
-  explicit HostScratch(mxnet::Context device) : device_(device) {}
+  enum Use { kWorkspace, kTemporaries };  // Each has a block.
+
+  HostScratch(mxnet::Context device, Use use) : device_(device), use_(use) {}
   ~HostScratch() { Release(); }
   HostScratch(const HostScratch&) = delete;
   HostScratch& operator=(const HostScratch&) = delete;
@@ -28,6 +30,7 @@ class HostScratch {
   void Release();
 
   const mxnet::Context device_;
+  const Use use_;
   void* memory_ = nullptr;
   std::size_t bytes_ = 0;
 };

@@ -25,6 +25,24 @@ struct Matrix {
   }
   MXOP_SHARED Matrix Rows(Index first, Index count) const { return Block(first, 0, count, cols); }
   MXOP_SHARED Matrix Cols(Index first, Index count) const { return Block(0, first, rows, count); }
+
+  // Whether the elements lie one after the other: row by row, or that or column by column.
+  MXOP_SHARED bool IsDenseRowMajor() const {
+    return (cols == 1 || col_stride == 1) && (rows == 1 || row_stride == cols);
+  }
+  bool IsDense() const { return IsDenseRowMajor() || Transposed().IsDenseRowMajor(); }
+};
+
+// Which part of a square matrix a triangular solve reads.
+struct Triangle {
+  bool lower;
+  bool unit;  // Whether the diagonal counts as ones.
+
+  MXOP_SHARED static Triangle Upper() { return {false, false}; }
+  MXOP_SHARED static Triangle UnitLower() { return {true, true}; }
+  MXOP_SHARED Triangle Transposed() const { return {!lower, unit}; }
+  // The row that is solved for in this step, of `rows`.
+  MXOP_SHARED Index RowAt(Index step, Index rows) const { return lower ? step : rows - 1 - step; }
 };
 
 // How a result enters its target: target = factor * result, or target += factor * result.
@@ -32,11 +50,15 @@ template <class T>
 struct Update {
   bool add = false;
   T factor = 1;
+  // Whether a product's terms enter the target one by one, and not as their sum. Only the CPU's
+  // GEMM tells the two apart.
+  bool term_by_term = false;
 
   MXOP_SHARED static Update Add() { return AddIf(true); }
   MXOP_SHARED static Update AddIf(bool wanted) { return {wanted, 1}; }
   MXOP_SHARED static Update Subtract() { return Add().Negated(); }
-  MXOP_SHARED Update Negated() const { return {add, -factor}; }
+  MXOP_SHARED static Update SubtractTermByTerm() { return {true, -1, true}; }
+  MXOP_SHARED Update Negated() const { return {add, -factor, term_by_term}; }
 
   // `old` is read only if it is added to.
   template <class Old>

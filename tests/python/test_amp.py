@@ -84,6 +84,8 @@ GRAPHS = {
     ),
     "mxop_qr": lambda x, w, label: mx.sym.Group(mxop_ext.qr(x)),
     "mxop_inv": lambda x, w, label: mxop_ext.inv(x),
+    "mxop_solve": lambda x, w, label: mxop_ext.solve(x, w),
+    "mxop_lstsq": lambda x, w, label: mxop_ext.lstsq(x, w),
     "mxop_matmul": lambda x, w, label: mxop_ext.matmul(w, x),
     "mxop_batch_l2_norm_squared": lambda x, w, label: mxop_ext.batch_l2_norm_squared(x),
 }

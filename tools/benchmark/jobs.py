@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -36,11 +37,25 @@ class Case:
     dtype: str = "float32"
     #: An option of the loss. Such a case is also timed against the plugin without it.
     variant: str = ""
+    #: The shape of the second operand of matmul, solve or lstsq.
+    right: Shape = ()
+    #: Those of matmul's options that are set.
+    flags: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:
         """Such as ``arcface 128, 512, 10572``."""
+        if self.right not in ((), self.shape) or self.flags:
+            return " ".join([self.job, f"{self.shape}, {self.right}", *self.flags])
         return f"{self.variant or self.job} {', '.join(map(str, self.shape))}"
+
+    def _matrices(self) -> tuple[Shape, Shape, Shape]:
+        """Returns the broadcast batch axes, and the last axes of each operand after any flag."""
+        a, b = (
+            shape[-2:][:: -1 if flag in self.flags else 1]
+            for shape, flag in ((self.shape, "transa"), (self.right, "transb"))
+        )
+        return np.broadcast_shapes(self.shape[:-2], self.right[:-2]), a, b
 
     def shapes(self) -> tuple[list[Shape], list[Shape]]:
         """Returns the shapes of the inputs that get gradients, and of the outputs."""
@@ -57,23 +72,31 @@ class Case:
             layers = [shape for kernel in kernels for shape in (kernel, kernel[:1])]
             return [*layers, (1, 4 * c * (height // 8) * (width // 8))], [(1,)]
         if self.job == "qr":
-            batch, m, n = self.shape
-            return [self.shape], [(batch, m, min(m, n)), (batch, min(m, n), n)]
+            *axes, m, n = self.shape
+            return [self.shape], [(*axes, m, min(m, n)), (*axes, min(m, n), n)]
         if self.job == "norm":
             return [self.shape], [self.shape[:1]]
-        return [self.shape] * (2 if self.job == "matmul" else 1), [self.shape]
+        if self.job == "inv":
+            return [self.shape], [self.shape]
+        broadcast, a, b = self._matrices()
+        rows = a[:-1] if self.job == "matmul" else a[1:]
+        return [self.shape, self.right], [(*broadcast, *rows, *b[1:])]
 
     def flops(self) -> float:
         """Returns the arithmetic of the usual algorithm for one step."""
         elements = float(np.prod(self.shape, dtype=float))
         if self.job == "qr":
-            batch, m, n = self.shape
-            k = min(m, n)
+            m, n = self.shape[-2:]
+            batch, k = elements / (m * n), min(m, n)
             # R, then Q; backward, Q^T dQ, R dR^T, the product with Q and a triangular solve.
             forward = 2 * max(m, n) * k**2 + 2 * m * k**2 - 4 * k**3 / 3
             return batch * (forward + k**2 * (2 * m + 2 * n + 2 * m * n / k + m))
-        if self.job in ("inv", "matmul"):
+        if self.job == "inv":
             return 3 * 2 * elements * self.shape[-1]
+        if self.right:  # The factorisation, and then as much as three products.
+            broadcast, a, b = self._matrices()
+            passes = {"matmul": 0, "solve": 2 / 3, "lstsq": 2}[self.job]
+            return passes * elements * min(a) + 3 * 2 * math.prod((*broadcast, *a, *b[1:]))
         if self.job == "topk":
             return 2 * elements
         return 3 * elements if self.job == "norm" else 3 * 2 * elements
@@ -107,14 +130,14 @@ class Case:
                 array *= (SCALE, 1)[index] / np.linalg.norm(array, axis=1, keepdims=True)
             if self.job == "critic":
                 array /= np.sqrt(array[0].size)
-            if self.job in ("qr", "inv"):
+            if self.job in ("qr", "inv", "solve", "lstsq") and index == 0:
                 # A large entry in each leading column, off the diagonal so that pivoting has work
                 # to do, keeps the problem well conditioned: the libraries can then be compared.
-                k = min(self.shape[1:])
+                matrices, k = array.reshape(-1, *self.shape[-2:]), min(self.shape[-2:])
                 rows = np.random.default_rng(4).permuted(
-                    np.tile(np.arange(k), (len(array), 1)), axis=1
+                    np.tile(np.arange(k), (len(matrices), 1)), axis=1
                 )
-                array[np.arange(len(array))[:, None], rows, np.arange(k)] += 4 + 3 * np.sqrt(k)
+                matrices[np.arange(len(rows))[:, None], rows, np.arange(k)] += 4 + 3 * np.sqrt(k)
             yield array
 
     def constants(self) -> list[NumpyArray]:
@@ -148,12 +171,21 @@ TABLE = [
     Case("qr", (64, 64, 128)),
     Case("qr", (1, 512, 1024)),
     Case("qr", (1, 4096, 128)),
+    Case("qr", (1, 100_000, 16)),
     Case("inv", (10000, 4, 4)),
     Case("inv", (1024, 16, 16)),
     Case("inv", (64, 128, 128)),
-    Case("matmul", (10000, 4, 4)),
-    Case("matmul", (1024, 16, 16)),
-    Case("matmul", (64, 128, 128)),
+    Case("inv", (1, 1024, 1024)),
+    Case("solve", (10000, 4, 4), right=(10000, 4, 1)),
+    Case("solve", (1024, 16, 16), right=(1024, 16, 4)),
+    Case("solve", (1024, 1024), right=(1024, 16)),
+    Case("lstsq", (10000, 8, 4), right=(10000, 8, 1)),
+    Case("lstsq", (256, 200, 20), right=(256, 200, 1)),
+    Case("lstsq", (4096, 128), right=(4096, 8)),
+    *(Case("matmul", s, right=s) for s in [(10000, 4, 4), (1024, 16, 16), (64, 128, 128)]),
+    Case("matmul", (3, 3), right=(100_000, 3, 1)),
+    Case("matmul", (128, 128), right=(20000, 128, 1)),
+    Case("matmul", (32, 128, 512), right=(512, 512)),
     Case("norm", (256, 65536)),
     Case("norm", (65536, 128)),
 ]
@@ -166,7 +198,7 @@ ALONE = [
     Case("qr", (640, 64, 128)),
     Case("inv", (10240, 16, 16)),
     Case("inv", (640, 128, 128)),
-    Case("matmul", (640, 128, 128)),
+    Case("matmul", (640, 128, 128), right=(640, 128, 128)),
 ]
 
 #: With sub-centres, the last size is that of the weight.
@@ -201,8 +233,9 @@ SECOND_ORDER = [Case("critic", (32, 56, 48, 16)), Case("critic", (64, 64, 64, 64
 
 #: Square matrices, in batches of 2^18 elements: powers of two, and awkward sizes between them.
 SWEEP = [
-    Case(job, (max(1, 2**18 // n**2), n, n), dtype=dtype)
+    Case(job, shape, dtype, right=shape if job == "matmul" else ())
     for job in ("qr", "inv", "matmul")
     for dtype in ("float32", "float64")
     for n in (2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64, 91, 128, 181, 256, 362, 512)
+    for shape in [(max(1, 2**18 // n**2), n, n)]
 ]

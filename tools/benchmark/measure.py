@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ _PEERS_OF_JOB = {
     "am_softmax": ("MXNet",),  # A plain FullyConnected.
     "qr": ("PyTorch", "JAX"),
     "inv": ("MXNet", "PyTorch", "JAX"),
+    "solve": ("PyTorch", "JAX"),
+    "lstsq": ("PyTorch", "JAX"),
     "matmul": ("MXNet", "PyTorch", "JAX"),
     "norm": _GENERAL_PEERS,
     "critic": ("PyTorch",),  # Compiled, it has no second order.
@@ -162,22 +164,9 @@ class Arena:
 
     def run(self, case: Case, rounds: int, seconds: float) -> Row:
         """Checks that all agree, and then gives each `rounds` turns of `seconds`."""
-        if case.variant:
-            peers, names = _PEERS_OF_VARIANT.get(case.variant, ()), [OURS, PLAIN]
-        else:
-            peers, names = () if case in ALONE else _PEERS_OF_JOB[case.job], [OURS]
+        peers, names = _peers_of(case), [OURS, PLAIN] if case.variant else [OURS]
         names += [*peers, BLAS] if case.job == "arcface" and not case.variant else peers
-        prepared = {
-            name: self._ask(
-                name,
-                "prepare",
-                job=case.job,
-                shape=case.shape,
-                dtype=case.dtype,
-                variant=case.variant,
-            )
-            for name in names
-        }
+        prepared = {name: self._ask(name, "prepare", **asdict(case)) for name in names}
         for name in set(peers) - {CHUNKED}:  # That one has no margin.
             _require_agreement(case, name, prepared[OURS]["samples"], prepared[name]["samples"])
         timings = {name: Timing(**p) for name, p in prepared.items()}
@@ -186,6 +175,16 @@ class Arena:
                 time.sleep(0.12)  # Idle OpenBLAS threads spin for about 0.1 s.
                 timings[name].rounds.append(self._ask(name, "time", seconds=seconds))
         return Row(case, timings)
+
+
+def _peers_of(case: Case) -> tuple[str, ...]:
+    if case.variant or case in ALONE:
+        return _PEERS_OF_VARIANT.get(case.variant, ())
+    if case.job == "matmul" and (
+        len(case.shape) < 2 or case.shape[:-2] != case.right[:-2] or len(case.right) < 2
+    ):
+        return ("PyTorch", "JAX")  # MXNet's products take no vectors, and do not broadcast.
+    return _PEERS_OF_JOB[case.job]
 
 
 def _require_agreement(

@@ -27,11 +27,25 @@ def _topk(x: Any, w: Any) -> Any:
     return jax.lax.top_k(u @ w.T / jnp.linalg.norm(w, axis=1), TOP_K)
 
 
+def _matmul(a: Any, b: Any, flags: tuple[str, ...]) -> Any:
+    return (a.mT if "transa" in flags else a) @ (b.mT if "transb" in flags else b)
+
+
+def _lstsq_by_qr(a: Any, b: Any) -> Any:
+    tall = a.shape[-2] >= a.shape[-1]
+    q, r = jnp.linalg.qr(a if tall else a.mT)
+    if tall:
+        return jax.scipy.linalg.solve_triangular(r, q.mT @ b)
+    return q @ jax.scipy.linalg.solve_triangular(r, b, trans="T")
+
+
 _JOBS: dict[str, Callable[..., Any]] = {
     "arcface": _arcface,
     "qr": jnp.linalg.qr,
     "inv": jnp.linalg.inv,
-    "matmul": jnp.matmul,
+    "solve": jnp.linalg.solve,
+    "lstsq": _lstsq_by_qr,
+    "matmul": _matmul,
     "norm": lambda x: (x * x).sum(axis=1),
 }
 
@@ -53,7 +67,9 @@ def make_step(_: str, case: Case) -> Callable[[], list[Any]]:
         search = jax.jit(_topk)
         return lambda: jax.block_until_ready(list(search(*inputs)))
 
-    options = {"operands": jnp.bfloat16} if case.variant == "bfloat16" else {}
+    options: dict[str, Any] = {"flags": case.flags} if case.job == "matmul" else {}
+    if case.variant == "bfloat16":
+        options["operands"] = jnp.bfloat16
 
     def forward(inputs: list[Any], constants: list[Any]) -> Any:
         return jax.vjp(
@@ -64,7 +80,7 @@ def make_step(_: str, case: Case) -> Callable[[], list[Any]]:
         outputs, pull_back = recorded
         return [*outputs, *pull_back(output_grads)]
 
-    if case.job == "inv":
+    if case.job in ("inv", "solve", "lstsq"):
         # In one function, the solves of the two passes can run at once. JAX 0.10 then deadlocks,
         # with every thread of its pool waiting for the pool.
         first, second = jax.jit(forward), jax.jit(lambda pull_back, grads: pull_back(grads))

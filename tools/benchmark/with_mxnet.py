@@ -30,6 +30,11 @@ def _own_arcface(case: Case, x: Any, w: Any, y: Any) -> Any:
     return -F.pick(F.log_softmax(logits + F.broadcast_mul(F.one_hot(y, classes), shift)), y)
 
 
+def _own_matmul(case: Case, a: Any, b: Any) -> Any:
+    product = mx.sym.batch_dot if len(case.shape) > 2 else mx.sym.dot
+    return product(a, b, transpose_a="transa" in case.flags, transpose_b="transb" in case.flags)
+
+
 def _fused_arcface(case: Case, x: Any, w: Any, y: Any) -> Any:
     options: dict[str, Any] = {"scale": SCALE, "m2": MARGIN}
     if case.variant == "sample_margins":  # They depend on the data, so that they get gradients.
@@ -54,12 +59,14 @@ _JOBS: dict[str, dict[str, Callable[..., Any]]] = {
         "am_softmax": lambda case, x, w, y: mxop_ext.am_softmax(x, w, y, num_hidden=case.shape[2]),
         "qr": lambda _, a: mxop_ext.qr(a),
         "inv": lambda _, a: mxop_ext.inv(a),
-        "matmul": lambda _, a, b: mxop_ext.matmul(a, b),
+        "solve": lambda _, a, b: mxop_ext.solve(a, b),
+        "lstsq": lambda _, a, b: mxop_ext.lstsq(a, b),
+        "matmul": lambda case, a, b: mxop_ext.matmul(a, b, **dict.fromkeys(case.flags, True)),
         "norm": lambda _, x: mxop_ext.batch_l2_norm_squared(x),
     },
     "MXNet": {
         "inv": lambda _, a: mx.sym.linalg.inverse(a),
-        "matmul": lambda _, a, b: mx.sym.batch_dot(a, b),
+        "matmul": _own_matmul,
         "norm": lambda _, x: mx.sym.sum(mx.sym.square(x), axis=1),
         "arcface": _own_arcface,
         "am_softmax": lambda case, x, w: mx.sym.FullyConnected(

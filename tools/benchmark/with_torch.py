@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable
 
 import torch
@@ -34,12 +35,31 @@ def _topk(x: Any, w: Any) -> Any:
     return tuple(cosines.topk(jobs.TOP_K))
 
 
+def _matmul(a: Any, b: Any, flags: tuple[str, ...]) -> Any:
+    return (a.mT if "transa" in flags else a) @ (b.mT if "transb" in flags else b)
+
+
+def _lstsq_by_qr(a: Any, b: Any) -> Any:
+    if a.shape[-2] >= a.shape[-1]:
+        q, r = torch.linalg.qr(a)
+        return torch.linalg.solve_triangular(r, q.mT @ b, upper=True)
+    q, r = torch.linalg.qr(a.mT)
+    return q @ torch.linalg.solve_triangular(r.mT, b, upper=False)
+
+
+def _as_matrices(a: Any, b: Any) -> Any:
+    """PyTorch would take a b with one axis fewer than a for vectors."""
+    return b[(None,) * (a.ndim - b.ndim)]
+
+
 _JOBS: dict[str, Callable[..., Any]] = {
     "arcface": _arcface,
     "topk": _topk,
     "qr": torch.linalg.qr,
     "inv": torch.linalg.inv,
-    "matmul": torch.matmul,
+    "solve": lambda a, b: torch.linalg.solve(a, _as_matrices(a, b)),
+    "lstsq": _lstsq_by_qr,
+    "matmul": _matmul,
     "norm": lambda x: (x * x).sum(dim=1),
 }
 
@@ -102,6 +122,8 @@ def make_step(contender: str, case: Case, device: str = "cpu") -> Callable[[], l
     constants = [torch.tensor(array, device=device).long() for array in case.constants()]
     output_grads = [torch.tensor(array, device=device) for array in case.output_grads()]
     function = _JOBS[case.job]
+    if case.job == "matmul":
+        function = functools.partial(function, flags=case.flags)
     if contender == "PyTorch compiled":
         function = torch.compile(function, dynamic=False)
     elif contender == "PyTorch chunked":

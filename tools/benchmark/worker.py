@@ -56,15 +56,15 @@ class Worker:
             f".with_{_MODULES[contender.split()[0]]}", __package__
         )
 
-    def prepare(self, job: str, shape: list[int], dtype: str, variant: str) -> dict[str, Any]:
+    def prepare(self, **fields: Any) -> dict[str, Any]:
         """Sets a case up. Returns samples of its results, and the peak memory that it adds."""
         self._step = None
         gc.collect()
         before = resident_bytes("VmRSS")
-        self._step = step = self._library.make_step(
-            self._contender, Case(job, tuple(shape), dtype=dtype, variant=variant)
-        )
-        summaries = [self._summarize(array, sketches=bool(variant)) for array in step()]
+        tuples = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        case = Case(**{**fields, **tuples})
+        self._step = step = self._library.make_step(self._contender, case)
+        summaries = [self._summarize(array, sketches=bool(case.variant)) for array in step()]
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         # The allocator keeps some freed outputs, which shows only after a few steps.
         for _ in range(3 if self._contender.startswith("mxop_ext") else 1):

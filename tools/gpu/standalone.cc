@@ -56,6 +56,8 @@ std::vector<Array> ToArrays(const CArray* arrays, std::size_t count) {
   return result;
 }
 
+// Each value of kBlock has memory of its own.
+template <int kBlock>
 void* Workspace(std::size_t bytes) {
   static void* memory = nullptr;
   static std::size_t capacity = 0;
@@ -142,7 +144,8 @@ const char* mxop_run(void* opaque_node, int backward) {
                      ToArrays(node.out_grad, outputs),
                      true,
                      true,
-                     {Isa::kBaseline, 1, Workspace},
+                     {Isa::kBaseline, 1, Workspace<0>},
+                     Workspace<1>,
                      state.get()};
     (backward ? *spec.backward : spec.forward).run_on_gpu(call, options);
   });

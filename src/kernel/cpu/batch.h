@@ -7,10 +7,15 @@
 //   Staging(arena, rows, cols)        the memory that Read and Write need
 //   Read(batch, items, staging)       returns the items as one Matrix, which must not be changed
 //   Write(result, items, staging, f)  has f(target, add) compute the items, if they are wanted
+//   Put(source, result, items)        the same for items that are at hand, in lanes in a Staging
 //   Assign(target, f)                 sets each element of a row-major matrix to f(row, col)
 //   MayHold(f)                        false only if f() is false for all of the matrices
 //   Expect(lookahead)                 names memory that the next items will need
-//   Multiply, Copy, SolveUpper
+//   Multiply, Copy                    update a target
+//   Solve(matrix, triangle, z)        overwrites a row-major z with the triangle's inverse times z
+//   PermuteRows(order, inversely, source, target)
+//                                     row i of the target is row order(0, i) of the source, or the
+//                                     other way round. Both are row-major.
 //
 // Each thread gets its own Kernel(job, algebra, arena) and calls it with ranges of at most
 // Algebra::kMatrices items. The workspace therefore does not depend on the size of the batch.
@@ -36,10 +41,11 @@ struct BatchSize {
 // `largest_side` is where the two algebras meet on a batch that fills its vectors. Empty lanes cost
 // as much as full ones, which moves that point down.
 template <class T>
-bool PreferLanes(BatchSize size, Index largest_side) {
+bool PreferLanes(BatchSize size, PerType largest_side) {
   const double filled = (size.matrices + 1.0) / (RoundUp(size.matrices, kLanes<T>) + 1);
-  return size.Side() <= largest_side * filled;
+  return size.Side() <= largest_side.For<T>() * filled;
 }
+inline constexpr PerType kNeverInLanes{-1, -1};
 
 // The matrix after `items`, if there is one.
 template <class T>
@@ -75,7 +81,7 @@ inline constexpr auto kCollectNothing = [](const auto&) {};
 
 template <template <class> class Kernel, class T, class Job,
           class Collect = decltype(kCollectNothing)>
-void RunBatch(const Job& job, const Device& device, BatchSize size, Index largest_side_in_lanes,
+void RunBatch(const Job& job, const Device& device, BatchSize size, PerType largest_side_in_lanes,
               const Collect& collect = kCollectNothing) {
   if (size.matrices == 0) return;
   if (PreferLanes<T>(size, largest_side_in_lanes)) {

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "kernel/cpu/copy.h"
 #include "kernel/cpu/gemm.h"
 #include "kernel/cpu/threads.h"
 
@@ -20,16 +21,16 @@ class BlockAlgebra {
   BlockAlgebra(Arena& arena, int threads, Index largest_size)
       : scratch_(TakeGemmScratch<T>(arena, threads, largest_size)) {}
 
-  // How many of `steps` columns a blocked factorisation takes at once, in whole vectors. A wider
-  // panel makes the products deeper and faster, but is itself done by one thread at a third of
-  // their speed.
-  static Index PanelWidth(Index steps) { return steps <= 192 ? 16 : 32; }
-
   // Matrices are read and written where they lie, so staging takes no memory.
   static Matrix<T> Staging(Arena&, Index, Index) { return {}; }
 
   static Matrix<T> Read(const Tensor<cpu, 3, T>& batch, Range items, const Matrix<T>&) {
     return AsMatrix(batch, items.begin);
+  }
+
+  void Put(const Matrix<T>& source, const Result<cpu, 3, T>& result, Range items) const {
+    if (!result.wanted()) return;
+    Copy(source, AsMatrix(result.tensor, items.begin), Update<T>::AddIf(result.adds()));
   }
 
   template <class Compute>
@@ -65,11 +66,15 @@ class BlockAlgebra {
     if (lookahead[0].bytes <= kFitsBesideTheOperands) lookahead_ = lookahead;
   }
 
-  // `target` must be row-major.
   void Copy(const Matrix<T>& source, const Matrix<T>& target, Update<T> update = {}) const;
 
-  // Overwrites the row-major `z` with inverse(u) * z. Only the upper triangle of `u` is read.
-  void SolveUpper(const Matrix<T>& u, const Matrix<T>& z) const;
+  // With a unit lower triangle, each element loses its terms one by one, from the first on.
+  void Solve(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z) const;
+
+  void PermuteRows(const Matrix<T>& order, bool inversely, const Matrix<T>& source,
+                   const Matrix<T>& target) const;
+
+  int threads() const { return scratch_.size(); }
 
   // Calls body(share, scratch) on as many threads as `operations` are worth. The shares cover
   // [0, count), cut at multiples of `grain`.
@@ -83,5 +88,10 @@ class BlockAlgebra {
   std::vector<GemmScratch<T>> scratch_;
   mutable Lookahead lookahead_{};
 };
+
+// BlockAlgebra::Solve on one thread.
+template <class T>
+void SolveTriangle(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z,
+                   const GemmScratch<T>& scratch);
 
 }  // namespace mxop::MXOP_TARGET

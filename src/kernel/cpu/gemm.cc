@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "kernel/cpu/copy.h"
+#include "kernel/cpu/dots.h"
 #include "kernel/cpu/rows.h"
 #include "kernel/cpu/threads.h"
 #include "kernel/cpu/tiles.h"
 #include "kernel/cpu/transpose.h"
+#include "kernel/switch_sizes.h"
 
 namespace mxop::MXOP_TARGET {
 namespace {
@@ -60,13 +63,18 @@ void PackColumnMajor(const Matrix<T>& matrix, T* buffer) {
   }
 }
 
-// A small row-major operand is as good as a packed one if its rows are whole vectors.
+// `b` must be row-major.
+template <class T>
+Panels<T> InPlace(const Matrix<T>& b) {
+  return {b.data, b.rows, b.cols, b.row_stride, kPanelWidth<T>, false};
+}
+
+// A small row-major operand is as good as a packed one.
 template <class T>
 Panels<T> PackUnlessSmall(const Matrix<T>& b, T* buffer) {
   constexpr Index kHalfOfL1 = 16 << 10;
-  const bool usable = b.col_stride == 1 && b.cols % kLanes<T> == 0 &&
-                      b.rows * b.row_stride * static_cast<Index>(sizeof(T)) <= kHalfOfL1;
-  return usable ? Panels<T>{b.data, b.rows, b.cols, b.row_stride, kPanelWidth<T>} : Pack(b, buffer);
+  const bool small = b.rows * b.row_stride * static_cast<Index>(sizeof(T)) <= kHalfOfL1;
+  return b.col_stride == 1 && small ? InPlace(b) : Pack(b, buffer);
 }
 
 // The columns of a large column-major `a` lie in different pages and often in the same cache set.
@@ -86,28 +94,21 @@ void MultiplyColumnMajor(const Matrix<T>& a, const Panels<T>& b, const Matrix<T>
   }
 }
 
-// A tile would use one lane of each vector.
-template <class T>
-void DotRows(const Matrix<T>& a, const T* b, const Matrix<T>& c, Update<T> update) {
-  for (Index row = 0; row < a.rows; ++row) {
-    c(row, 0) = update.Apply(LongDot(a.Row(row), b, a.cols), c(row, 0));
-  }
-}
-
 template <int kRows, int kVectors, class T>
 MXOP_INLINE void MultiplySmallRows(const Matrix<T> a, const Panels<T> b, const Matrix<T> c,
                                    Update<T> update) {
+  const Index last_count = b.cols - (kVectors - 1) * kLanes<T>;
   Vec<T> sums[kRows][kVectors] = {};
   for (Index k = 0; k < b.depth; ++k) {
     MXOP_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Vec<T> right = Load(b.data + k * b.row_stride + v * kLanes<T>);
+      const Vec<T> right = Load(b.data + k * b.row_stride + v * kLanes<T>,
+                                v + 1 < kVectors || b.padded ? kLanes<T> : last_count);
       MXOP_UNROLL
       for (int i = 0; i < kRows; ++i) sums[i][v] += a(i, k) * right;
     }
   }
-  StoreTile(sums, c.data, c.row_stride, b.cols - (kVectors - 1) * kLanes<T>, update.add,
-            update.factor);
+  StoreTile(sums, c.data, c.row_stride, last_count, update.add, update.factor);
 }
 
 // Eight sums hide the latency of an FMA.
@@ -120,8 +121,7 @@ MXOP_INLINE void MultiplySmallFrom(Index row, const Matrix<T>& a, const Panels<T
   if constexpr (kRows > 1) MultiplySmallFrom<kVectors, kRows / 2>(row, a, b, c, update);
 }
 
-}  // namespace
-
+// For a `b` of at most kLargestSmall, and any number of rows.
 template <class T>
 void MultiplySmall(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update) {
   alignas(64) T buffer[kLargestSmall<T> * kPanelWidth<T>];
@@ -129,6 +129,60 @@ void MultiplySmall(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, U
   if (c.cols <= kLanes<T>) return MultiplySmallFrom<1>(0, a, right, c, update);
   MultiplySmallFrom<2>(0, a, right, c, update);
 }
+
+// So few rows use each element of the row-major `b` too seldom to pay for a copy. It is read in
+// place, and only so many of its rows at once that the hardware fetches ahead in each.
+template <class T>
+void MultiplyFewRows(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update) {
+  const Index depth = b.row_stride <= 4 * kPanelWidth<T> ? kDepthBlock : 8;
+  for (Index col = 0; col < c.cols; col += 4 * kColBlock<T>) {
+    const Matrix<T> target = c.Cols(col, std::min(4 * kColBlock<T>, c.cols - col));
+    for (Index k = 0; k < a.cols; k += depth) {
+      const Matrix<T> left = a.Cols(k, std::min(depth, a.cols - k));
+      Multiply(left, InPlace(b.Block(k, col, left.cols, target.cols)), target,
+               {update.add || k > 0, update.factor});
+    }
+  }
+}
+
+// The same for a result that is narrower than a vector, and a column-major `a`, by way of the
+// result's transpose.
+template <class T>
+void MultiplyFewColumns(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
+                        Update<T> update, T* buffer) {
+  for (Index row = 0; row < c.rows; row += kDepthBlock) {
+    const Matrix<T> target = c.Rows(row, std::min(kDepthBlock, c.rows - row));
+    const Matrix<T> transposed = RowMajor(buffer, c.cols, target.rows);
+    MultiplyFewRows(b.Transposed(), a.Rows(row, target.rows).Transposed(), transposed, {});
+    CopyMatrix(transposed.Transposed(), target, update);
+  }
+}
+
+template <class T>
+void MultiplyInBlocks(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
+                      const GemmScratch<T>& scratch, Lookahead lookahead) {
+  constexpr Index kFarApartBytes = 1024;
+  const bool copy_left = a.col_stride * static_cast<Index>(sizeof(T)) >= kFarApartBytes;
+  // A shallow product takes more columns at once, and so writes longer runs.
+  const Index depth = CeilDiv(a.cols, CeilDiv(a.cols, kDepthBlock));
+  const Index width = kDepthBlock / depth * kColBlock<T>;
+  for (Index col = 0; col < c.cols; col += width) {
+    const Matrix<T> target = c.Cols(col, std::min(width, c.cols - col));
+    for (Index k = 0; k < a.cols; k += depth) {
+      const Matrix<T> left = a.Cols(k, std::min(depth, a.cols - k));
+      const Panels<T> right =
+          PackUnlessSmall(b.Block(k, col, left.cols, target.cols), scratch.right);
+      const Update<T> partial{update.add || k > 0, update.factor, update.term_by_term};
+      if (copy_left && left.row_stride == 1) {
+        MultiplyColumnMajor(left, right, target, partial, scratch.left);
+      } else {
+        Multiply(left, right, target, partial, std::exchange(lookahead, {}));
+      }
+    }
+  }
+}
+
+}  // namespace
 
 template <class T>
 Panels<T> Pack(const Matrix<T>& matrix, T* buffer) {
@@ -147,46 +201,62 @@ template <class T>
 GemmScratch<T>::GemmScratch(Arena& arena, Index largest_size) {
   const Index depth = std::min(largest_size, kDepthBlock);
   left = arena.Take<T>(depth * kLeftCopyRows);
-  right = arena.Take<T>(PackedSize<T>(depth, std::min(largest_size, kColBlock<T>)));
+  right = arena.Take<T>(std::min(PackedSize<T>(depth, largest_size), kDepthBlock * kColBlock<T>));
+  partial_sum = arena.Take<T>(std::min(largest_size * largest_size, kLargestSharedSum));
 }
 
 template <class T>
-void Gemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
-          const GemmScratch<T>& scratch, Lookahead lookahead) {
+void Gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Update<T> update, const GemmScratch<T>& scratch,
+          Lookahead lookahead) {
   if (c.rows == 0 || c.cols == 0) return;
+  a = WithUnitStrides(a), b = WithUnitStrides(b), c = WithUnitStrides(c);
   if (c.col_stride != 1) {
-    return Gemm(b.Transposed(), a.Transposed(), c.Transposed(), update, scratch, lookahead);
+    a = std::exchange(b, a.Transposed()).Transposed();
+    c = c.Transposed();
   }
   if (a.cols == 0) return update.add ? void() : Fill(c, T{0});
-  if (c.cols == 1 && a.col_stride == 1 && b.row_stride == 1) return DotRows(a, b.data, c, update);
-  if (std::max({c.rows, c.cols, a.cols}) <= kLargestSmall<T>) return MultiplySmall(a, b, c, update);
-  constexpr Index kFarApartBytes = 1024;
-  const bool copy_left = a.col_stride * static_cast<Index>(sizeof(T)) >= kFarApartBytes;
-  for (Index col = 0; col < c.cols; col += kColBlock<T>) {
-    const Matrix<T> target = c.Cols(col, std::min(kColBlock<T>, c.cols - col));
-    for (Index k = 0; k < a.cols; k += kDepthBlock) {
-      const Matrix<T> left = a.Cols(k, std::min(kDepthBlock, a.cols - k));
-      const Panels<T> right =
-          PackUnlessSmall(b.Block(k, col, left.cols, target.cols), scratch.right);
-      const Update<T> partial{update.add || k > 0, update.factor};
-      if (copy_left && left.row_stride == 1) {
-        MultiplyColumnMajor(left, right, target, partial, scratch.left);
-      } else {
-        Multiply(left, right, target, partial, std::exchange(lookahead, {}));
-      }
-    }
+  if (update.term_by_term) return MultiplyInBlocks(a, b, c, update, scratch, lookahead);
+
+  const bool deep = a.cols >= kShallowestDot * kLanes<T>;
+  const bool few_rows = c.rows <= kMostThinRows, few_cols = c.cols < kLanes<T>;
+  const bool a_in_rows = a.col_stride == 1, b_in_cols = b.row_stride == 1;
+  if (deep && a_in_rows && few_cols && (b_in_cols || c.rows >= c.cols)) {
+    return MultiplyByDots(a, b, c, update, scratch.right);
   }
+  if (deep && b_in_cols && few_rows) {
+    return MultiplyByDots(b.Transposed(), a.Transposed(), c.Transposed(), update, scratch.right);
+  }
+  if (few_cols && a.row_stride == 1 && c.rows >= 2 * c.cols && (c.cols == 1 || deep)) {
+    return MultiplyFewColumns(a, b, c, update, scratch.left);
+  }
+  if (std::max(b.rows, b.cols) <= kLargestSmall<T>) return MultiplySmall(a, b, c, update);
+  if (few_rows && b.col_stride == 1) return MultiplyFewRows(a, b, c, update);
+  MultiplyInBlocks(a, b, c, update, scratch, lookahead);
 }
 
 template <class T>
 void ParallelGemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
                   const std::vector<GemmScratch<T>>& scratch) {
-  if (c.col_stride != 1) {
+  if (WithUnitStrides(c).col_stride != 1) {
     return ParallelGemm(b.Transposed(), a.Transposed(), c.Transposed(), update, scratch);
   }
+  // Moving an element costs as much as a few multiply-adds, which counts for thin matrices.
+  const double operations = (c.rows + 3.0) * (c.cols + 3.0) * (a.cols + 3.0) / kLanes<T>;
+  const int available = static_cast<int>(scratch.size());
+  if (c.rows * c.cols <= kLargestSharedSum && a.cols >= 4 * std::max(c.rows, c.cols) &&
+      !update.term_by_term) {
+    const int threads = ThreadsFor(available, operations, a.cols);
+    const auto sum_of = [&](int t) { return RowMajor(scratch[t].partial_sum, c.rows, c.cols); };
+    Parallel(threads, [&](int t) {
+      const Range k = Share(a.cols, t, threads);
+      Gemm(a.Cols(k.begin, k.size()), RowsOf(b, k), t == 0 ? c : sum_of(t),
+           {t == 0 && update.add, update.factor}, scratch[t]);
+    });
+    for (int t = 1; t < threads; ++t) CopyMatrix(sum_of(t), c, Update<T>::Add());
+    return;
+  }
   const Index panels = CeilDiv(c.cols, kPanelWidth<T>), strips = CeilDiv(c.rows, kTileRows);
-  const int threads = ThreadsFor(static_cast<int>(scratch.size()),
-                                 1.0 * c.rows * c.cols * a.cols / kLanes<T>, panels * strips);
+  const int threads = ThreadsFor(available, operations, panels * strips);
   // A grid of threads whose blocks are as square as possible. Threads in one column of the grid
   // pack the same part of `b`, which is why a row counts less than a column.
   int grid_cols = 1;
@@ -202,15 +272,14 @@ void ParallelGemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Up
   });
 }
 
-#define MXOP_INSTANTIATE_GEMM(T)                                                                \
-  template struct GemmScratch<T>;                                                               \
-  template Panels<T> Pack(const Matrix<T>&, T*);                                                \
-  template void Multiply(const Matrix<T>&, const Panels<T>&, const Matrix<T>&, Update<T>,       \
-                         const Lookahead&);                                                     \
-  template void MultiplySmall(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>); \
-  template void Gemm(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>,           \
-                     const GemmScratch<T>&, Lookahead);                                         \
-  template void ParallelGemm(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>,   \
+#define MXOP_INSTANTIATE_GEMM(T)                                                              \
+  template struct GemmScratch<T>;                                                             \
+  template Panels<T> Pack(const Matrix<T>&, T*);                                              \
+  template void Multiply(const Matrix<T>&, const Panels<T>&, const Matrix<T>&, Update<T>,     \
+                         const Lookahead&);                                                   \
+  template void Gemm(Matrix<T>, Matrix<T>, Matrix<T>, Update<T>, const GemmScratch<T>&,       \
+                     Lookahead);                                                              \
+  template void ParallelGemm(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>, \
                              const std::vector<GemmScratch<T>>&);
 MXOP_INSTANTIATE_GEMM(float)
 MXOP_INSTANTIATE_GEMM(double)

@@ -21,12 +21,13 @@ inline constexpr int kTileVectors = MXOP_VECTOR_BYTES == 64 ? 4 : 2;
 template <class T>
 inline constexpr Index kPanelWidth = kTileVectors * kLanes<T>;
 
-// A right operand of `depth` x `cols`, readable in whole vectors.
+// A right operand of `depth` x `cols`.
 template <class T>
 struct Panels {
   const T* data;
   Index depth, cols;
   Index row_stride, panel_stride;
+  bool padded = true;  // Whether a row's last vector may be read whole.
 };
 
 template <class T>
@@ -61,10 +62,6 @@ void Multiply(const Matrix<T>& a, const Panels<T>& b, const Matrix<T>& c, Update
 template <class T>
 inline constexpr Index kLargestSmall = 2 * kLanes<T>;
 
-// Updates the row-major `c` with a * b, for a `b` of at most that size and at least one column.
-template <class T>
-void MultiplySmall(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update);
-
 // One thread's buffers for Gemm.
 template <class T>
 struct GemmScratch {
@@ -72,13 +69,14 @@ struct GemmScratch {
   GemmScratch(Arena& arena, Index largest_size);
   T* left;
   T* right;
+  T* partial_sum;  // Of this thread's share of a long sum.
 };
 
 // Updates `c` with a * b on one thread, in blocks that fit the caches. Each of the three may be
 // row-major or column-major.
 template <class T>
-void Gemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
-          const GemmScratch<T>& scratch, Lookahead lookahead = {});
+void Gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Update<T> update, const GemmScratch<T>& scratch,
+          Lookahead lookahead = {});
 
 // The same on up to one thread for each scratch.
 template <class T>

@@ -30,21 +30,21 @@ MXOP_INLINE void MultiplyBlock(const Matrix<V>& a, const Matrix<V>& b, const Mat
 }  // namespace
 
 template <class T>
-void LaneAlgebra<T>::Gather(const T* source, Index stride, Index count, const Lanes& staging) {
+void LaneAlgebra<T>::Gather(const T* source, const LaneOffsets<T>& offsets, const Lanes& staging) {
   Vec<T>* const elements = staging.data;
-  const auto gather = [&](Index matrices) MXOP_INLINE_LAMBDA {
-    ForEachVector<T>(staging.rows * staging.cols, [=](Index i, Index n) MXOP_INLINE_LAMBDA {
-      Vec<T> square[kLanes<T>];
-      LoadTransposed(source + i, stride, matrices, n, square);
-      MXOP_UNROLL
-      for (int j = 0; j < kLanes<T>; ++j) elements[i + j] = square[j];
-    });
-  };
-  count == kLanes<T> ? gather(kLanes<T>) : gather(count);  // The first has no branches.
+  ForEachVector<T>(staging.rows * staging.cols, [=](Index i, Index n) MXOP_INLINE_LAMBDA {
+    Vec<T> square[kLanes<T>];
+    MXOP_UNROLL
+    for (int lane = 0; lane < kLanes<T>; ++lane) square[lane] = Load(source + offsets[lane] + i, n);
+    Transpose(square);
+    MXOP_UNROLL
+    for (int j = 0; j < kLanes<T>; ++j) elements[i + j] = square[j];
+  });
 }
 
 template <class T>
-void LaneAlgebra<T>::Scatter(const Lanes& staging, T* target, Index stride, Index count, bool add) {
+void LaneAlgebra<T>::Scatter(const Lanes& staging, T* target, const LaneOffsets<T>& offsets,
+                             Index count, bool add) {
   const Vec<T>* const elements = staging.data;
   const auto scatter = [&](Index matrices, bool adding) MXOP_INLINE_LAMBDA {
     ForEachVector<T>(staging.rows * staging.cols, [=](Index i, Index n) MXOP_INLINE_LAMBDA {
@@ -55,7 +55,7 @@ void LaneAlgebra<T>::Scatter(const Lanes& staging, T* target, Index stride, Inde
       MXOP_UNROLL
       for (int lane = 0; lane < kLanes<T>; ++lane) {
         if (lane >= matrices) break;
-        T* place = target + lane * stride + i;
+        T* place = target + offsets[lane] + i;
         Store(place, adding ? Load(place, n) + square[lane] : square[lane], n);
       }
     });
@@ -83,20 +83,41 @@ void LaneAlgebra<T>::Copy(const Lanes& source, const Lanes& target, Update<T> up
 }
 
 template <class T>
-void LaneAlgebra<T>::SolveUpper(const Lanes& u, const Lanes& z) {
-  for (Index i = u.rows - 1; i >= 0; --i) {
-    const Vec<T> inverse_diagonal = 1 / u(i, i);
+void LaneAlgebra<T>::Solve(const Lanes& matrix, Triangle triangle, const Lanes& z) {
+  const Index n = matrix.rows, first = triangle.RowAt(0, n), step = triangle.lower ? 1 : -1;
+  for (Index i = first, end = triangle.RowAt(n, n); i != end; i += step) {
+    const Vec<T> inverse_diagonal = triangle.unit ? Splat<T>(1) : 1 / matrix(i, i);
     InRegisterBlocks(0, z.cols, [&](auto width, Index col) {
       constexpr int kWidth = width;
       Vec<T> sums[kWidth];
       MXOP_UNROLL
-      for (int j = 0; j < kWidth; ++j) sums[j] = z(i, col + j);
-      for (Index k = u.rows - 1; k > i; --k) {
+      for (int j = 0; j < kWidth; ++j) sums[j] = z.Row(i)[col + j];
+      for (Index k = first; k != i; k += step) {
         MXOP_UNROLL
-        for (int j = 0; j < kWidth; ++j) sums[j] -= u(i, k) * z(k, col + j);
+        for (int j = 0; j < kWidth; ++j) sums[j] -= matrix(i, k) * z.Row(k)[col + j];
       }
       MXOP_UNROLL
-      for (int j = 0; j < kWidth; ++j) z(i, col + j) = sums[j] * inverse_diagonal;
+      for (int j = 0; j < kWidth; ++j) z.Row(i)[col + j] = sums[j] * inverse_diagonal;
+    });
+  }
+}
+
+// Each lane has its own order, so every row of the target looks at all of the source's.
+template <class T>
+void LaneAlgebra<T>::PermuteRows(const Lanes& order, bool inversely, const Lanes& source,
+                                 const Lanes& target) {
+  for (Index i = 0; i < target.rows; ++i) {
+    InRegisterBlocks(0, target.cols, [&](auto width, Index col) {
+      constexpr int kWidth = width;
+      Vec<T> row[kWidth] = {}, place{};
+      for (Index k = 0; k < source.rows; ++k, place += 1) {
+        const Mask<T> chosen =
+            inversely ? order.data[k] == static_cast<T>(i) : order.data[i] == place;
+        MXOP_UNROLL
+        for (int j = 0; j < kWidth; ++j) row[j] = chosen ? source.Row(k)[col + j] : row[j];
+      }
+      MXOP_UNROLL
+      for (int j = 0; j < kWidth; ++j) target.Row(i)[col + j] = row[j];
     });
   }
 }

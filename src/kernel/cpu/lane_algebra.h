@@ -3,11 +3,36 @@
 // See kernel/cpu/batch.h for the interface that this shares with BlockAlgebra.
 #pragma once
 
+#include "kernel/broadcast.h"
 #include "kernel/cpu/gemm.h"
 #include "kernel/cpu/threads.h"
 #include "kernel/workspace.h"
 
 namespace mxop::MXOP_TARGET {
+
+// Where each lane's matrix starts, in elements. Spare lanes repeat the last matrix.
+template <class T>
+using LaneOffsets = std::array<Index, kLanes<T>>;
+
+template <class T>
+struct LanePlaces {
+  LanePlaces(const BatchAxes& axes, Range items) {
+    // Within the fastest axis, a step finds the next.
+    Offsets at;
+    for (Index lane = 0, steps = 0; lane < kLanes<T>; ++lane, --steps) {
+      if (lane < items.size() && steps > 0) {
+        at = at.Moved(1, axes[0].strides);
+      } else if (lane < items.size()) {
+        const Index item = items.begin + lane;
+        at = Locate(axes, item);
+        steps = axes.empty() ? 1 : axes[0].size - (axes.size() == 1 ? item : item % axes[0].size);
+      }
+      left[lane] = at.left, right[lane] = at.right, target[lane] = at.target;
+    }
+  }
+
+  LaneOffsets<T> left, right, target;
+};
 
 template <class T>
 class LaneAlgebra {
@@ -26,13 +51,19 @@ class LaneAlgebra {
     return RowMajor(arena.Take<Vec<T>>(RoundUp(rows * cols, kLanes<T>)), rows, cols);
   }
 
-  // Move `count` contiguous matrices that lie `stride` elements apart. Spare lanes are zero.
-  static void Gather(const T* source, Index stride, Index count, const Lanes& staging);
-  static void Scatter(const Lanes& staging, T* target, Index stride, Index count, bool add);
+  // Move dense matrices. Only the first `count` are written.
+  static void Gather(const T* source, const LaneOffsets<T>& offsets, const Lanes& staging);
+  static void Scatter(const Lanes& staging, T* target, const LaneOffsets<T>& offsets, Index count,
+                      bool add);
 
   static Lanes Read(const Tensor<cpu, 3, T>& batch, Range items, const Lanes& staging) {
-    Gather(AsMatrix(batch, items.begin).data, staging.rows * staging.cols, items.size(), staging);
+    Gather(batch.dptr_, OffsetsOf(items, staging), staging);
     return staging;
+  }
+
+  static void Put(const Lanes& staging, const Result<cpu, 3, T>& result, Range items) {
+    if (!result.wanted()) return;
+    Scatter(staging, result.data(), OffsetsOf(items, staging), items.size(), result.adds());
   }
 
   template <class Compute>
@@ -40,8 +71,7 @@ class LaneAlgebra {
                     const Compute& compute) {
     if (!result.wanted()) return;
     compute(staging, false);
-    Scatter(staging, AsMatrix(result.tensor, items.begin).data, staging.rows * staging.cols,
-            items.size(), result.adds());
+    Put(staging, result, items);
   }
 
   // Small matrices follow each other so closely that the hardware fetches them in time.
@@ -61,7 +91,18 @@ class LaneAlgebra {
 
   static void Multiply(const Lanes& a, const Lanes& b, const Lanes& c, Update<T> update = {});
   static void Copy(const Lanes& source, const Lanes& target, Update<T> update = {});
-  static void SolveUpper(const Lanes& u, const Lanes& z);
+  static void Solve(const Lanes& matrix, Triangle triangle, const Lanes& z);
+  static void PermuteRows(const Lanes& order, bool inversely, const Lanes& source,
+                          const Lanes& target);
+
+ private:
+  static LaneOffsets<T> OffsetsOf(Range items, const Lanes& staging) {
+    LaneOffsets<T> offsets;
+    for (Index lane = 0; lane < kLanes<T>; ++lane) {
+      offsets[lane] = std::min(items.begin + lane, items.end - 1) * staging.rows * staging.cols;
+    }
+    return offsets;
+  }
 };
 
 // Calls body(width, first) for pieces of [begin, end) of 4, 2 and 1. `width` is a compile-time

@@ -116,9 +116,16 @@ MXOP_INLINE void Store(T* target, Vec<T> value, Index count) {
   if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(target, (1u << count) - 1, value);
   if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(target, (1u << count) - 1, value);
 #elif defined(MXOP_NATIVE_256)
-  const auto mask = reinterpret_cast<__m256i>(LaneIndices<T>() < static_cast<Bits<T>>(count));
-  if constexpr (sizeof(T) == 4) _mm256_maskstore_ps(target, mask, value);
-  if constexpr (sizeof(T) == 8) _mm256_maskstore_pd(target, mask, value);
+  // In pieces of 16, 8 and 4 bytes. AVX2's masked store takes a dozen cycles up to Zen 3.
+  const Index bytes = count * sizeof(T);
+  auto* place = reinterpret_cast<char*>(target);
+  __m128i rest = _mm256_castsi256_si128(reinterpret_cast<__m256i>(value));
+  if (bytes & 16) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(place), rest), place += 16;
+    rest = _mm256_extracti128_si256(reinterpret_cast<__m256i>(value), 1);
+  }
+  if (bytes & 8) std::memcpy(place, &rest, 8), place += 8, rest = _mm_unpackhi_epi64(rest, rest);
+  if (bytes & 4) std::memcpy(place, &rest, 4);
 #else
   for (int lane = 0; lane < count; ++lane) target[lane] = value[lane];
 #endif

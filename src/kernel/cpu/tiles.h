@@ -72,11 +72,27 @@ struct Strip {
   Index a_row_stride, a_col_stride;
   const In* b;
   Index b_row_stride, b_panel_stride, depth;
+  bool b_is_padded;
   T* c;
   Index c_row_stride, cols;
   Update<T> update;
   Prefetcher::Portion lookahead;
 };
+
+// The sums start from zero, or from the target if the terms are to enter that one by one.
+template <int kRows, int kVectors, class T>
+MXOP_INLINE void StartTile(Vec<T> (&sums)[kRows][kVectors], const T* c, Index row_stride,
+                           Index last_count, const Update<T>& update) {
+  MXOP_UNROLL
+  for (int row = 0; row < kRows; ++row, c += row_stride) {
+    MXOP_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Index count = v + 1 < kVectors ? kLanes<T> : last_count;
+      sums[row][v] =
+          update.term_by_term ? update.factor * Load(c + v * kLanes<T>, count) : Vec<T>{};
+    }
+  }
+}
 
 template <int kRows, int kVectors, class T>
 MXOP_INLINE void StoreTile(const Vec<T> (&sums)[kRows][kVectors], T* c, Index row_stride,
@@ -100,16 +116,25 @@ __attribute__((noinline)) void MultiplyTiles(const Strip<In, T>& strip) {
   const Index a_row_stride = strip.a_row_stride, a_col_stride = strip.a_col_stride;
   const Index b_row_stride = strip.b_row_stride;
   const Index last_count = kRagged ? strip.cols - (kVectors - 1) * kLanes<T> : kLanes<T>;
+  [[maybe_unused]] const Index readable = strip.b_is_padded ? kLanes<T> : last_count;
   const char* ahead = strip.lookahead.begin;
   const In* panel = strip.b;
   for (Index col = 0; col < strip.cols; col += kPanelWidth<T>, panel += strip.b_panel_stride) {
-    Vec<T> sums[kRows][kVectors] = {};
+    T* const c = strip.c + col;
+    Vec<T> sums[kRows][kVectors];
+    StartTile(sums, c, strip.c_row_stride, last_count, strip.update);
     const In* a = strip.a;
     const In* b = panel;
     const auto step = [&]() MXOP_INLINE_LAMBDA {
       Vec<In> right[kVectors];
       MXOP_UNROLL
-      for (int v = 0; v < kVectors; ++v) right[v] = Load(b + v * kLanes<T>);
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kRagged && std::is_same_v<In, T>) {
+          right[v] = Load(b + v * kLanes<T>, v + 1 < kVectors ? kLanes<T> : readable);
+        } else {
+          right[v] = Load(b + v * kLanes<T>);
+        }
+      }
       MXOP_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const Vec<In> left = Splat(a[row * a_row_stride]);
@@ -120,12 +145,12 @@ __attribute__((noinline)) void MultiplyTiles(const Strip<In, T>& strip) {
       b += b_row_stride;
     };
 
-    T* const c = strip.c + col;
+    const T* const wanted = strip.update.term_by_term ? c + kPanelWidth<T> : c;
     MXOP_UNROLL
     for (int row = 0; row < kRows; ++row) {
       MXOP_UNROLL
       for (int v = kVectors - 1; v >= 0; v -= 2) {
-        __builtin_prefetch(c + row * strip.c_row_stride + v * kLanes<T>, 1);
+        __builtin_prefetch(wanted + row * strip.c_row_stride + v * kLanes<T>, 1);
       }
     }
     if (const Index advance = strip.lookahead.bytes_per_step; advance == 0) {
@@ -138,7 +163,7 @@ __attribute__((noinline)) void MultiplyTiles(const Strip<In, T>& strip) {
         step();
       }
     }
-    if (strip.update.add) {
+    if (strip.update.add && !strip.update.term_by_term) {
       StoreTile(sums, c, strip.c_row_stride, last_count, true, strip.update.factor);
     } else {
       StoreTile(sums, c, strip.c_row_stride, last_count, false, strip.update.factor);
@@ -161,12 +186,19 @@ template <int kRows, class In, class T>
 MXOP_INLINE void MultiplyStrip(const Matrix<In>& a, const Panels<In>& b, const Matrix<T>& c,
                                Index row, Range cols, Update<T> update, Prefetcher& prefetcher) {
   const auto strip = [&](Index first, Index count) {
-    return Strip<In, T>{a.Row(row),   a.row_stride,
-                        a.col_stride, b.data + first / kPanelWidth<T> * b.panel_stride,
-                        b.row_stride, b.panel_stride,
-                        b.depth,      c.Row(row) + first,
-                        c.row_stride, count,
-                        update,       prefetcher.Take(CeilDiv(count, kPanelWidth<T>) * b.depth)};
+    return Strip<In, T>{a.Row(row),
+                        a.row_stride,
+                        a.col_stride,
+                        b.data + first / kPanelWidth<T> * b.panel_stride,
+                        b.row_stride,
+                        b.panel_stride,
+                        b.depth,
+                        b.padded,
+                        c.Row(row) + first,
+                        c.row_stride,
+                        count,
+                        update,
+                        prefetcher.Take(CeilDiv(count, kPanelWidth<T>) * b.depth)};
   };
   const Index ragged = cols.size() % kPanelWidth<T>, whole = cols.size() - ragged;
   if (whole > 0) MultiplyTiles<kRows, kTileVectors, false>(strip(cols.begin, whole));
@@ -188,12 +220,14 @@ void MultiplyInTiles(const Matrix<In>& a, const Panels<In>& b, const Matrix<T>& 
     const Range cols{col, std::min(c.cols, col + group)};
     for (Index row = 0; row < c.rows;) {
       const Index left = c.rows - row;
-      // Two rows have too few sums to hide the latency of an FMA, so 8 goes as 4 + 4.
-      if (left >= kTileRows && left != 8) {
+      // Two rows have too few sums to hide the latency of an FMA, so 7 and 8 begin with 4.
+      if (left >= kTileRows && left != 7 && left != 8) {
         MultiplyStrip<kTileRows>(a, b, c, row, cols, update, prefetcher), row += kTileRows;
       } else if (left >= 4) {
         MultiplyStrip<4>(a, b, c, row, cols, update, prefetcher), row += 4;
-      } else if (left >= 2) {
+      } else if (left == 3) {
+        MultiplyStrip<3>(a, b, c, row, cols, update, prefetcher), row += 3;
+      } else if (left == 2) {
         MultiplyStrip<2>(a, b, c, row, cols, update, prefetcher), row += 2;
       } else {
         MultiplyStrip<1>(a, b, c, row, cols, update, prefetcher), row += 1;

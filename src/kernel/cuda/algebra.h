@@ -6,14 +6,27 @@
 
 namespace mxop::cuda {
 
-// Overwrites one column of `z` with inverse(u) times it.
+// Overwrites one column of `z` with the triangle's inverse times it.
 template <class T>
-__device__ void BackSubstitute(const Matrix<T>& u, const Matrix<T>& z, Index col) {
-  for (Index i = u.rows - 1; i >= 0; --i) {
+__device__ void Substitute(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z,
+                           Index col) {
+  for (Index step = 0; step < matrix.rows; ++step) {
+    const Index i = triangle.RowAt(step, matrix.rows);
     T sum = z(i, col);
-    for (Index j = u.rows - 1; j > i; --j) sum -= u(i, j) * z(j, col);
-    z(i, col) = sum / u(i, i);
+    for (Index earlier = 0; earlier < step; ++earlier) {
+      const Index j = triangle.RowAt(earlier, matrix.rows);
+      sum -= matrix(i, j) * z(j, col);
+    }
+    z(i, col) = triangle.unit ? sum : sum / matrix(i, i);
   }
+}
+
+// Moves one element for an algebra's PermuteRows.
+template <class T>
+__device__ void MovePermuted(const Matrix<T>& order, bool inversely, const Matrix<T>& source,
+                             const Matrix<T>& target, Index i, Index j) {
+  const auto other = static_cast<Index>(order(0, i));
+  target(inversely ? other : i, j) = source(inversely ? i : other, j);
 }
 
 // Inside a kernel, on one team. Each operation ends with a Sync.
@@ -49,8 +62,29 @@ struct TeamAlgebra {
     });
   }
 
-  __device__ void SolveUpper(const Matrix<T>& u, const Matrix<T>& z) const {
-    Spread(Team(), 0, z.cols, [&](Index col) { BackSubstitute(u, z, col); });
+  __device__ void Solve(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z) const {
+    const Team team;
+    if (Team::kSize == 1 || 4 * z.cols >= z.rows) {
+      Spread(team, 0, z.cols, [&](Index col) { Substitute(matrix, triangle, z, col); });
+      return team.Sync();
+    }
+    // A member for each column would leave most idle. So each solved row goes to all later ones.
+    for (Index step = 0; step < z.rows; ++step) {
+      const Index k = triangle.RowAt(step, z.rows);
+      if (!triangle.unit)
+        Assign(z.Rows(k, 1), [&](Index, Index j) { return z(k, j) / matrix(k, k); });
+      SpreadMatrix(team, z.rows - step - 1, z.cols, [&](Index later, Index j) {
+        const Index i = triangle.RowAt(step + 1 + later, z.rows);
+        z(i, j) -= matrix(i, k) * z(k, j);
+      });
+      team.Sync();
+    }
+  }
+
+  __device__ void PermuteRows(const Matrix<T>& order, bool inversely, const Matrix<T>& source,
+                              const Matrix<T>& target) const {
+    SpreadMatrix(Team(), target.rows, target.cols,
+                 [&](Index i, Index j) { MovePermuted(order, inversely, source, target, i, j); });
     Team().Sync();
   }
 };
@@ -61,6 +95,7 @@ struct DeviceAlgebra {
   using Scalar = T;
   static constexpr Index kThinnestSlice = 512;  // Thinner ones would cost more in launches.
   const Device& device;
+  Repeat repeat = {};  // Of every Multiply.
 
   // To find out, the host would have to wait for the device.
   template <class Condition>
@@ -79,18 +114,30 @@ struct DeviceAlgebra {
 
   void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
                 Update<T> update = {}) const {
-    Gemm(device, a, b, c, update);
+    Gemm(device, a, b, c, update, repeat);
   }
 
-  void SolveUpper(const Matrix<T>& u, const Matrix<T>& z) const {
+  void Solve(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z) const {
     constexpr Index kRows = 32;
-    for (Index end = u.rows; end > 0; end -= kRows) {
-      const Index first = std::max<Index>(0, end - kRows), rows = end - first;
-      const Matrix<T> diagonal = u.Block(first, first, rows, rows), solved = z.Rows(first, rows);
-      ForEach<Thread>(device, z.cols,
-                      [=] __device__(Thread, Index col) { BackSubstitute(diagonal, solved, col); });
-      Gemm(device, u.Block(0, first, first, rows), solved, z.Rows(0, first), Update<T>::Subtract());
+    for (Index left = matrix.rows; left > 0; left -= kRows) {
+      const Index rows = std::min(left, +kRows), later = left - rows;
+      const Index first = triangle.lower ? matrix.rows - left : later;
+      const Index first_later = triangle.lower ? first + rows : 0;
+      const Matrix<T> diagonal = matrix.Block(first, first, rows, rows),
+                      solved = z.Rows(first, rows);
+      ForEach<Thread>(device, z.cols, [=] __device__(Thread, Index col) {
+        Substitute(diagonal, triangle, solved, col);
+      });
+      Gemm(device, matrix.Block(first_later, first, later, rows), solved,
+           z.Rows(first_later, later), Update<T>::Subtract());
     }
+  }
+
+  void PermuteRows(const Matrix<T>& order, bool inversely, const Matrix<T>& source,
+                   const Matrix<T>& target) const {
+    ForEach<Thread>(device, target.rows * target.cols, [=] __device__(Thread, Index i) {
+      MovePermuted(order, inversely, source, target, i / target.cols, i % target.cols);
+    });
   }
 };
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernel/cuda/algebra.h"
+#include "kernel/switch_sizes.h"
 
 namespace mxop::cuda {
 
@@ -40,7 +41,7 @@ class TeamArena {
 // ones, because the workspace has room for few teams of that size.
 inline bool PreferWholeDevice(Index matrices, Index rows, Index cols) {
   const double side = std::sqrt(1.0 * rows * cols);
-  return side > 384 || (side > 96 && 32.0 * matrices < side);
+  return side > kLargestInTeams || (side > kLargestFewInTeams && 32.0 * matrices < side);
 }
 
 template <class Team, class T, class Body>

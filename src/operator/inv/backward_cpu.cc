@@ -37,10 +37,9 @@ class Gradient {
 
 template <class T>
 void Run(const InvBackward<cpu, T>& job, const Device& device) {
-  constexpr Index kLargestInLanes = sizeof(T) == 4 ? 15 : 11;  // Where the two meet, on AVX2.
   const Index n = job.inverse.size(1);
   if (!job.a_grad.wanted()) return;
-  RunBatch<Gradient, T>(job, device, {job.inverse.size(0), n, n}, kLargestInLanes);
+  RunBatch<Gradient, T>(job, device, {job.inverse.size(0), n, n}, kInverseGradientInLanes);
 }
 
 }  // namespace

@@ -1,13 +1,11 @@
-// The inverse Y of each matrix A of a batch, by Gauss-Jordan elimination with partial pivoting.
+// Elimination with partial pivoting, and the inverse Y of each matrix A of a batch.
 //
 // From A Y = I follows dY = -Y dA Y, so the gradient is A' = -Y^T Y' Y^T (' marks a gradient).
 // Second order: with H the gradient of A', Y' gets -Y H Y and Y gets -(Y' Y^T H^T + H^T Y^T Y').
 //
-// Step k of the elimination works in place. It swaps row k with the pivot's row, subtracts
-// f_i = a_ik / pivot times row k from each other row i, and divides row k by the pivot; column k,
-// which would become a unit vector, takes the column of the inverse instead. f_i is a true
-// quotient, so that equal rows cancel exactly and are found singular. In the end the row swaps are
-// undone on the columns, in reverse.
+// Step k of the elimination swaps row k with the pivot's row, and subtracts f_i = a_ik / pivot
+// times row k from each row i below. f_i is a true quotient, so that equal rows cancel exactly and
+// are found singular. With the f_i as L, this leaves P A = L U.
 #pragma once
 
 #include "kernel/matrix.h"
@@ -15,10 +13,13 @@
 namespace mxop {
 
 template <class Xpu, class T>
-struct InvForward {
+struct Eliminate {
+  bool inverts;
   Tensor<Xpu, 3, T> a;
-  Result<Xpu, 3, T> inverse;  // NaN for a matrix with a zero pivot.
-  Index* first_singular;      // In the host's memory. kNoIndex if there is none.
+  // The inverse, or else U and below it L without its ones. NaN for a matrix with a zero pivot.
+  Result<Xpu, 3, T> result;
+  Result<Xpu, 3, T> order;  // With L and U, 1 x n: which row of A each of their rows is.
+  Index* first_singular;    // In the host's memory. kNoIndex if there is none.
 };
 
 template <class Xpu, class T>

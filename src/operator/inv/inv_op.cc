@@ -1,5 +1,5 @@
+#include "operator/inv/inv_op.h"
 #include "host/operator.h"
-#include "operator/inv/inv.h"
 
 namespace mxop {
 namespace {
@@ -14,16 +14,10 @@ void InferShapes(Shapes& shapes, const Options&) {
 }
 
 const auto kForward = [](const auto& call, const Options& options) {
-  Index singular = kNoIndex;
-  Launch<InvForward>(call, [&](auto& job) {
-    job.a = call.in[0];
-    job.inverse = call.out[0];
-    job.first_singular = &singular;
+  RunElimination(call, options.check, [&](auto& job) {
+    job.inverts = true;
+    job.result = call.out[0];
   });
-  if (options.check && singular != kNoIndex) {
-    Fail("a must be invertible, got a zero pivot in ", MatrixAt(singular, call.in[0].shape),
-         " (check=False gives NaN for it instead)");
-  }
 };
 
 const auto kBackward = [](const auto& call, const Options&) {

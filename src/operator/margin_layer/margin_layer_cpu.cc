@@ -1,5 +1,5 @@
-#include "operator/margin_layer/class_blocks_cpu.h"
 #include "operator/margin_layer/margin_layer.h"
+#include "operator/margin_layer/products_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 namespace {

@@ -69,7 +69,7 @@ class DenseBackward {
         draws_(draws),
         kept_(KeptCosines<T>(job.kept_cosines.dptr_, job.KeptCentres(job.kept_centres[0]), batch_)),
         targets_(ReadTargets(job)),
-        blocks_(job, device),
+        blocks_(BlocksOfCentres<T>(job, device)),
         scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })) {}
 
   void Run() {
@@ -149,7 +149,7 @@ class DenseBackward {
   const bool draws_;
   const Matrix<T> kept_;
   const std::vector<Index> targets_;
-  const ClassBlocks<T> blocks_;
+  const ClassBlocks blocks_;
   const Scratch<T> scratch_;
   Panels<T> directions_{}, directions_transposed_{};
 };

@@ -1,4 +1,4 @@
-// What the CPU's forward and backward passes share: the walk over the centres, a block at a time.
+// What the CPU's forward and backward passes share: the work on a block of centres.
 //
 // A block's cosines are stored centre by centre, so a vector holds one centre's cosines with
 // several samples. Sums over classes are then plain vector additions, and the weight is the left
@@ -8,6 +8,7 @@
 
 #include <vector>
 
+#include "kernel/cpu/class_blocks.h"
 #include "kernel/cpu/narrow.h"
 #include "kernel/cpu/rounded_gemm.h"
 #include "kernel/cpu/rows.h"
@@ -27,51 +28,19 @@ inline std::vector<Index> ReadTargets(const MarginSoftmaxInputs& job) {
   return targets;
 }
 
-// Deals blocks of whole classes out to the threads in turn, which also shares out the kept and the
-// recomputed ones evenly.
+// Blocks of whole classes.
 template <class T>
-class ClassBlocks {
- public:
-  ClassBlocks(const MarginSoftmaxInputs& job, const Device& device)
-      : centres_(job.weight.rows),
-        size_(std::max<Index>(1, CentresFor(job.options.precision) / job.options.sub_centers) *
-              job.options.sub_centers),
-        threads_(
-            ThreadsFor(device.threads,
-                       1.0 * PaddedBatch(job.data.rows) / kLanes<T> * centres_ * job.weight.cols,
-                       CeilDiv(centres_, size_))) {}
-
-  int threads() const { return threads_; }
-  Index largest() const { return std::min(size_, centres_); }
-  Index count() const { return CeilDiv(centres_, size_); }
-
-  // The centres of a block. Past the last one there are none.
-  Range operator[](Index block) const {
-    return {std::min(block * size_, centres_), std::min((block + 1) * size_, centres_)};
-  }
-
-  // Calls body(centres, next) for the blocks of one thread. `next` is the block after, if any.
-  template <class Body>
-  void ForEach(int thread, const Body& body) const {
-    for (Index block = thread; block < count(); block += threads_) {
-      body((*this)[block], (*this)[block + threads_]);
-    }
-  }
-
- private:
-  // At 512 dimensions a block of float32 weights takes 192 KiB, and stays in L2 between its uses.
+ClassBlocks BlocksOfCentres(const MarginSoftmaxInputs& job, const Device& device) {
   // bfloat16 pairs the centres, so twice as many keep the data's product as deep: that is 13%
   // faster at batch 512 on a Zen 5.
-  static constexpr Index CentresFor(Precision precision) {
-    return (precision == Precision::kBfloat16 ? 32 : 16) * kTileRows;
-  }
+  const Index most = (job.options.precision == Precision::kBfloat16 ? 2 : 1) * kCentresInBlock;
   // Whole classes fill more than half of that.
-  static_assert(CentresFor(Precision::kFloat32) >= 2 * kLeastCentresInRun);
-  static_assert(std::max(CentresFor(Precision::kBfloat16), kMostSubCenters) <= kMostCentresInRun);
-
-  Index centres_, size_;
-  int threads_;
-};
+  static_assert(kCentresInBlock >= 2 * kLeastCentresInRun);
+  static_assert(std::max(2 * kCentresInBlock, kMostSubCenters) <= kMostCentresInRun);
+  const Index size = std::max<Index>(1, most / job.options.sub_centers) * job.options.sub_centers;
+  return {job.weight.rows, size, 1.0 * PaddedBatch(job.data.rows) / kLanes<T> * job.weight.cols,
+          device};
+}
 
 // The batch, rounded up to whole vectors. The rows past the batch are zero.
 template <class T>

@@ -37,7 +37,7 @@ class Forward {
         lists_(job.draws && job.kept_cosines.wanted() && job.CanListPairs()),
         kept_(KeptCosines<T>(job.kept_cosines.data(), lists_ ? 0 : job.KeptCentres(), batch_)),
         targets_(ReadTargets(job)),
-        blocks_(job, device),
+        blocks_(BlocksOfCentres<T>(job, device)),
         scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })),
         rules_(job.options, scratch_.hard_above, scratch_.hard_shift) {}
 
@@ -156,7 +156,7 @@ class Forward {
   const bool wants_pred_, lists_;
   const Matrix<T> kept_;
   const std::vector<Index> targets_;
-  const ClassBlocks<T> blocks_;
+  const ClassBlocks blocks_;
   const Scratch<T> scratch_;
   const RowRules<T> rules_;
   Panels<T> directions_{};

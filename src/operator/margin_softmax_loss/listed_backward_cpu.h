@@ -12,7 +12,7 @@ namespace mxop::MXOP_TARGET {
 template <class T>
 class ListedSpans {
  public:
-  ListedSpans(const MarginSoftmaxInputs& job, const ClassBlocks<T>& blocks)
+  ListedSpans(const MarginSoftmaxInputs& job, const ClassBlocks& blocks)
       : blocks_(blocks),
         slice_(std::max<Index>(1, kSliceBytes / (2 * sizeof(T) * kStripWidth<T> *
                                                  std::max<Index>(job.data.rows, 1))) *
@@ -48,7 +48,7 @@ class ListedSpans {
   // bytes save nothing, and spans of 6 and of 64 blocks are a tenth slower.
   static constexpr Index kSliceBytes = 512 << 10, kMostBlocks = 16;
 
-  const ClassBlocks<T>& blocks_;
+  const ClassBlocks& blocks_;
   Index slice_, size_;
 };
 
@@ -60,7 +60,7 @@ class ListedBackward {
         batch_(job.data.rows),
         dim_(job.data.cols),
         targets_(ReadTargets(job)),
-        blocks_(job, device),
+        blocks_(BlocksOfCentres<T>(job, device)),
         spans_(job, blocks_),
         list_(job.kept_cosines.dptr_, ElementCount(job.kept_cosines), blocks_.count()),
         scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })) {}
@@ -165,7 +165,7 @@ class ListedBackward {
   const MarginSoftmaxBackward<cpu, T>& job_;
   const Index batch_, dim_;
   const std::vector<Index> targets_;
-  const ClassBlocks<T> blocks_;
+  const ClassBlocks blocks_;
   const ListedSpans<T> spans_;
   const PairList<T> list_;
   const Scratch scratch_;

@@ -28,7 +28,7 @@ class Lister {
   };
 
   struct Scratch {
-    Scratch(Arena& arena, const ClassBlocks<T>& blocks, Index padded)
+    Scratch(Arena& arena, const ClassBlocks& blocks, Index padded)
         : row_keys(arena.Take<std::uint32_t>(padded)),
           samples(arena.Take<double>(padded)),
           threads(ForEachThread(arena, blocks.threads(), [&](Arena& own) {
@@ -43,7 +43,7 @@ class Lister {
     std::vector<Thread> threads;
   };
 
-  Lister(const MarginSoftmaxForward<cpu, T>& job, const ClassBlocks<T>& blocks,
+  Lister(const MarginSoftmaxForward<cpu, T>& job, const ClassBlocks& blocks,
          const RowRules<T>& rules, const std::vector<Tally<T>>& tallies, const Scratch& scratch)
       : options_(job.options),
         padded_(VectorBatch<T>(job.data.rows)),
@@ -145,7 +145,7 @@ class Lister {
 
   const MarginSoftmaxOptions& options_;
   const Index padded_;
-  const ClassBlocks<T>& blocks_;
+  const ClassBlocks& blocks_;
   const std::vector<Tally<T>>& tallies_;
   const SievedRows<T> rows_;
   const double* samples_;

@@ -1,50 +1,21 @@
-#include "kernel/cuda/gemm.h"
-#include "kernel/cuda/launch.h"
+#include "kernel/cuda/algebra.h"
+#include "kernel/cuda/axes.h"
 #include "operator/matmul/matmul.h"
 
 namespace mxop::cuda {
 namespace {
 
-// Batch axes in the device's memory.
-class Axes {
- public:
-  Axes(Arena& arena, const std::vector<BatchAxis>& axes)
-      : axes_(arena.Take<BatchAxis>(axes.size())), count_(axes.size()), items_(ItemCount(axes)) {}
-
-  // A copy from pageable memory has been read by the time the call returns.
-  void Upload(const Device& device, const std::vector<BatchAxis>& axes) const {
-    if (count_ == 0) return;
-    Check(cudaMemcpyAsync(axes_, axes.data(), count_ * sizeof(BatchAxis), cudaMemcpyHostToDevice,
-                          StreamOf(device)),
-          "sending the batch's axes");
-  }
-
-  MXOP_SHARED Index items() const { return items_; }
-  MXOP_SHARED const BatchAxis* begin() const { return axes_; }
-  MXOP_SHARED const BatchAxis* end() const { return axes_ + count_; }
-
- private:
-  BatchAxis* axes_;
-  Index count_, items_;
-};
-
-template <class T>
-__device__ T ElementOf(const Operand& operand, Index offset, Index row, Index col) {
-  return operand.type == DType::kFloat32 ? operand.At<float>(offset)(row, col)
-                                         : static_cast<T>(operand.At<double>(offset)(row, col));
-}
-
-// A team for each element of the target: any batch axes and any types, in one launch.
+// A team for each element of the target: any batch axes in one launch.
 template <class Team, class T>
-void MultiplyDirectly(const ProductPlan& plan, const Device& device) {
-  const Operand left = plan.left, right = plan.right, target = plan.target;
+void MultiplyDirectly(const ProductPlan<T>& plan, const Device& device) {
+  const Matrix<T> left = plan.left, right = plan.right, target = plan.target;
   const auto axes = CarveWorkspace(device, [&](Arena& arena) {
     return std::pair{Axes(arena, plan.kept), Axes(arena, plan.summed)};
   });
   const Axes kept = axes.first, summed = axes.second;
   kept.Upload(device, plan.kept);
   summed.Upload(device, plan.summed);
-  const auto update = Update<T>::AddIf(plan.add);
+  const Update<T> update = plan.update;
   const Index elements = kept.items() * target.rows * target.cols;
   ForEach<Team>(device, elements, [=] __device__(Team team, Index i) {
     // Members share out the sum in chunks, which also keeps its rounding error small.
@@ -58,44 +29,42 @@ void MultiplyDirectly(const ProductPlan& plan, const Device& device) {
       const Index first = piece % chunks * kChunk, end = std::min(left.cols, first + kChunk);
       T sum = 0;
       for (Index k = first; k < end; ++k) {
-        sum += ElementOf<T>(left, at.left, row, k) * ElementOf<T>(right, at.right, k, col);
+        sum += left.Shifted(at.left)(row, k) * right.Shifted(at.right)(k, col);
       }
       total += sum;
     });
     total = Sum(team, total);
     if (team.rank() != 0) return;
-    const auto put = [&](auto& element) { element = update.Apply(static_cast<T>(total), element); };
-    target.type == DType::kFloat32 ? put(target.At<float>(start.target)(row, col))
-                                   : put(target.At<double>(start.target)(row, col));
+    T& element = target.Shifted(start.target)(row, col);
+    element = update.Apply(static_cast<T>(total), element);
   });
 }
 
 // cuBLAS takes `repeat`, the fastest kept axis. The host walks the others.
 template <class T>
-void MultiplyWithBlas(const ProductPlan& plan, Repeat repeat, const Device& device) {
-  const auto buffers = CarveWorkspace(
-      device, [&](Arena& arena) { return ProductBuffers<T>(arena, plan, repeat.count == 1); });
+void MultiplyWithBlas(const ProductPlan<T>& plan, Repeat repeat, const Device& device) {
+  const auto products = CarveWorkspace(
+      device, [&](Arena& arena) { return ProductByProduct<T>(arena, plan, repeat.count == 1); });
   for (Index item = 0; item < ItemCount(plan.kept); item += repeat.count) {
-    SumProducts(
-        plan, Locate(plan.kept, item), buffers,
-        [&](const auto&... arguments) { Copy(device, arguments...); },
-        [&](const auto&... arguments) { Gemm(device, arguments..., repeat); });
+    products.Run(DeviceAlgebra<T>{device, repeat}, item);
   }
 }
 
 template <class T>
 void Run(const BatchedProduct<gpu, T>& job, const Device& device) {
-  // cuBLAS pads a matrix to its tiles, and a call costs about as much as this many multiply-adds.
-  constexpr double kSmallestForTiles = 8 * 8 * 8, kWorthACall = 1 << 17;
-  const ProductPlan& plan = *job.plan;
+  const ProductPlan<T>& plan = *job.plan;
+  ProductPlan<T> for_blas = plan;
   Repeat repeat;
-  if (!plan.kept.empty() && !plan.MixesTypes()) {
+  if (plan.kept.empty()) {
+    for_blas.StackInDepth();  // Or each term would be a call.
+  } else {
     const BatchAxis axis = plan.kept.front();
     repeat = {axis.size, axis.strides.left, axis.strides.right, axis.strides.target};
   }
   const double volume = 1.0 * plan.left.rows * plan.left.cols * plan.right.cols;
-  if (volume > kSmallestForTiles && volume * repeat.count >= kWorthACall) {
-    return MultiplyWithBlas<T>(plan, repeat, device);
+  if (std::cbrt(volume) > kLargestWithoutBlas &&
+      volume * repeat.count * for_blas.in_depth.height() >= kWorthABlasCall) {
+    return MultiplyWithBlas(for_blas, repeat, device);
   }
   // A few elements with long sums, as in the gradient of a broadcast operand, get a block each.
   constexpr Index kLongSum = 4096, kEnoughThreads = 1 << 16;
@@ -105,7 +74,22 @@ void Run(const BatchedProduct<gpu, T>& job, const Device& device) {
                   : MultiplyDirectly<Thread, T>(plan, device);
 }
 
+template <class From, class To>
+void CopyElements(const From* source, To* target, Index count, bool add, const Device& device) {
+  ForEach<Thread>(device, count, [=] __device__(Thread, Index i) {
+    target[i] = add ? target[i] + source[i] : source[i];
+  });
+}
+
+template <class T>
+void Run(const Transfer<gpu, T>& job, const Device& device) {
+  job.WithTypes([&](auto* source, auto* target) {
+    CopyElements(source, target, job.count, job.add, device);
+  });
+}
+
 }  // namespace
 }  // namespace mxop::cuda
 
 MXOP_CUDA_KERNEL(BatchedProduct)
+MXOP_CUDA_KERNEL(Transfer)

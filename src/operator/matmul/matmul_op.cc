@@ -1,5 +1,4 @@
-#include "host/operator.h"
-#include "operator/matmul/matmul.h"
+#include "operator/matmul/product_op.h"
 
 namespace mxop {
 namespace {
@@ -10,10 +9,6 @@ struct Options {
 
 enum Inputs { kA, kB };
 
-Shape BatchAxes(const Shape& shape) {
-  return {shape.begin(), shape.end() - std::min<std::size_t>(shape.size(), 2)};
-}
-
 // Where the shared axis lies in an operand, counted from the end.
 int SharedAxis(const Shape& shape, Inputs input, const Options& options) {
   if (shape.size() == 1) return -1;
@@ -23,20 +18,6 @@ int SharedAxis(const Shape& shape, Inputs input, const Options& options) {
 // The size of a matrix operand's other axis.
 Index OuterSize(const Shape& shape, Inputs input, const Options& options) {
   return shape.size() == 1 ? 1 : shape.end()[-3 - SharedAxis(shape, input, options)];
-}
-
-Shape BroadcastBatchAxes(const Shape& a, const Shape& b) {
-  Shape batch = BatchAxes(a), other = BatchAxes(b);
-  if (batch.size() < other.size()) std::swap(batch, other);
-  other.insert(other.begin(), batch.size() - other.size(), 1);
-  for (std::size_t axis = 0; axis < batch.size(); ++axis) {
-    if (other[axis] == 1) continue;
-    if (batch[axis] == 1 || batch[axis] == kUnknownSize) batch[axis] = other[axis];
-    if (other[axis] != kUnknownSize && other[axis] != batch[axis]) {
-      Fail("a and b must have batch axes that broadcast, got ", ToText(a), " and ", ToText(b));
-    }
-  }
-  return batch;
 }
 
 void InferShapes(Shapes& shapes, const Options& options) {
@@ -55,7 +36,7 @@ void InferShapes(Shapes& shapes, const Options& options) {
   shapes.in[kA].Is(a);
   shapes.in[kB].Is(b);
 
-  Shape out = BroadcastBatchAxes(a, b);
+  Shape out = BroadcastBatch(a, b);
   if (a.size() > 1) out.push_back(OuterSize(a, kA, options));
   if (b.size() > 1) out.push_back(OuterSize(b, kB, options));
   if (options.transout && a.size() > 1 && b.size() > 1) std::swap(out.back(), out.end()[-2]);
@@ -70,35 +51,7 @@ void InferTypes(Types& types, const Options&) {
   types.out[0].Is(a.type() == b.type() ? a.type() : DType::kFloat64);
 }
 
-// An array as a batch of matrices, in the orientation in which it enters C = A B.
-struct Side {
-  Operand matrix;
-  Shape batch;
-
-  Side(const Array& array, Shape batch_axes, Index rows, Index cols, bool stored_transposed)
-      : matrix{array.data,
-               array.type,
-               rows,
-               cols,
-               stored_transposed ? 1 : cols,
-               stored_transposed ? rows : 1},
-        batch(std::move(batch_axes)) {}
-
-  Side Transposed() const {
-    Side side = *this;
-    side.matrix = matrix.Transposed();
-    return side;
-  }
-
-  // The size and the stride of the batch axis that is `depth` from the last.
-  Index Size(std::size_t depth) const { return depth < batch.size() ? batch.rbegin()[depth] : 1; }
-  Index Stride(std::size_t depth) const {
-    if (Size(depth) == 1) return 0;
-    return matrix.rows * matrix.cols * ElementCount(Shape(batch.end() - depth, batch.end()));
-  }
-};
-
-// Gives any array in the shape of A, B or C its Side.
+// Gives any array in the shape of A, B or C its Matrices.
 class Sides {
  public:
   Sides(const UntypedCall& call, const Options& options)
@@ -109,14 +62,14 @@ class Sides {
         cols_(OuterSize(b_, kB, options)),
         depth_(a_.end()[SharedAxis(a_, kA, options)]) {}
 
-  Side A(const Array& array) const {
-    return {array, BatchAxes(a_), rows_, depth_, options_.transa};
+  Matrices A(const Array& array) const {
+    return {array.data, BatchOf(a_), rows_, depth_, options_.transa};
   }
-  Side B(const Array& array) const {
-    return {array, BatchAxes(b_), depth_, cols_, options_.transb};
+  Matrices B(const Array& array) const {
+    return {array.data, BatchOf(b_), depth_, cols_, options_.transb};
   }
-  Side C(const Array& array) const {
-    return {array, BroadcastBatchAxes(a_, b_), rows_, cols_, options_.transout};
+  Matrices C(const Array& array) const {
+    return {array.data, BroadcastBatch(a_, b_), rows_, cols_, options_.transout};
   }
 
  private:
@@ -125,38 +78,46 @@ class Sides {
   Index rows_, cols_, depth_;
 };
 
+// The operands and their gradients in the type T. A float32 operand of a product in float64, and
+// its gradient, get temporary twins.
 template <class Xpu, class T>
-void Multiply(const Call<Xpu, T>& call, const Side& left, const Side& right, const Side& target,
-              Request request) {
-  const Index elements = ElementCount(target.batch) * target.matrix.rows * target.matrix.cols;
-  if (request == Request::kSkip || elements == 0) return;
-  ProductPlan plan{left.matrix, right.matrix, target.matrix, request == Request::kAdd, {}, {}};
-  for (std::size_t depth = 0; depth < std::max(left.batch.size(), right.batch.size()); ++depth) {
-    const Index size = left.Size(depth) == 1 ? right.Size(depth) : left.Size(depth);
-    plan.AddAxis({size, {left.Stride(depth), right.Stride(depth), target.Stride(depth)}},
-                 target.Size(depth) == 1);
+struct Widened {
+  explicit Widened(const Call<Xpu, T>& call) : in(call.in), in_grad(call.in_grad) {
+    for (const Inputs input : {kA, kB}) {
+      if (in[input].type == kDTypeOf<T>) continue;
+      std::vector<Array*> twins{&in[input]};
+      if (in_grad[input].request != Request::kSkip) twins.push_back(&in_grad[input]);
+      MakeTemporary(call, twins);
+      Copy(call, call.in[input], in[input]);
+    }
   }
-  Launch<BatchedProduct>(call, [&](auto& job) { job.plan = &plan; });
-}
+
+  std::vector<Array> in, in_grad;
+};
 
 const auto kForward = [](const auto& call, const Options& options) {
   const Sides sides(call, options);
-  Multiply(call, sides.A(call.in[kA]), sides.B(call.in[kB]), sides.C(call.out[0]),
+  const Widened wide(call);
+  Multiply(call, sides.A(wide.in[kA]), sides.B(wide.in[kB]), sides.C(call.out[0]),
            call.out[0].request);
 };
 
 const auto kBackward = [](const auto& call, const Options& options) {
   const Sides sides(call, options);
-  const Side a = sides.A(call.in[kA]), b = sides.B(call.in[kB]), c_grad = sides.C(call.out_grad[0]);
-  Multiply(call, c_grad, b.Transposed(), sides.A(call.in_grad[kA]), call.in_grad[kA].request);
-  Multiply(call, a.Transposed(), c_grad, sides.B(call.in_grad[kB]), call.in_grad[kB].request);
+  const Widened wide(call);
+  const Matrices a = sides.A(wide.in[kA]), b = sides.B(wide.in[kB]);
+  const Matrices c_grad = sides.C(call.out_grad[0]);
+  Multiply(call, c_grad, b.Transposed(), sides.A(wide.in_grad[kA]), wide.in_grad[kA].request);
+  Multiply(call, a.Transposed(), c_grad, sides.B(wide.in_grad[kB]), wide.in_grad[kB].request);
+  for (const Inputs input : {kA, kB}) {
+    if (wide.in[input].type != call.in[input].type)
+      Copy(call, wide.in_grad[input], call.in_grad[input]);
+  }
 };
 
 std::vector<Value> SecondOrder(Graph& g, const Options&) {
   const Value &c_grad = g.in[0], &a = g.in[1], &b = g.in[2];
-  // Zeros for an unused gradient learn their shape and type from this difference.
-  const Value h = g.Subtract(g.out_grad[kA], g.ZerosLike(a));
-  const Value j = g.Subtract(g.out_grad[kB], g.ZerosLike(b));
+  const Value h = g.OutGradLike(kA, a), j = g.OutGradLike(kB, b);
   const Value again = g.Apply("_backward_mxop_matmul", {c_grad, h, j}, g.attributes);
   return {g.Add(g.Apply("mxop_matmul", {h, b}, g.attributes),
                 g.Apply("mxop_matmul", {a, j}, g.attributes)),

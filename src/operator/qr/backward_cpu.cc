@@ -46,14 +46,13 @@ class Gradient {
 
 template <class T>
 void Run(const QrBackward<cpu, T>& job, const Device& device) {
-  constexpr Index kLargestInLanes = sizeof(T) == 4 ? 32 : 24;  // Where the two meet, on AVX2.
   const Index matrices = job.r.size(0);
   Index singular = 0;
   while (singular < matrices && !HasZeroOnDiagonal(AsMatrix(job.r, singular))) ++singular;
   *job.first_singular = singular < matrices ? singular : kNoIndex;
   if ((job.check && singular < matrices) || ElementCount(job.a_grad.tensor) == 0) return;
 
-  RunBatch<Gradient, T>(job, device, {matrices, job.q.size(1), job.r.size(2)}, kLargestInLanes);
+  RunBatch<Gradient, T>(job, device, {matrices, job.q.size(1), job.r.size(2)}, kQrGradientInLanes);
   for (; singular < matrices; ++singular) {
     if (HasZeroOnDiagonal(AsMatrix(job.r, singular)))
       Fill(AsMatrix(job.a_grad.tensor, singular), T{NAN});

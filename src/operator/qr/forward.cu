@@ -23,7 +23,8 @@ struct Householder {
         columns(arena.template TakeMatrix<T>(n, m)),
         q_columns(arena.template TakeMatrix<T>(q_cols, m)),
         tau(arena.template Take<T>(steps)),
-        column_sizes(arena.template Take<T>(n)) {}
+        column_sizes(arena.template Take<T>(n)),
+        ends(arena.template Take<int>(steps)) {}
 
   // Scaling a column of A scales that of R, and nothing else.
   template <class Team>
@@ -46,9 +47,15 @@ struct Householder {
         LongSum<T>(team, 0, size, [&](Index i) { return (tail[i] * scale) * (tail[i] * scale); });
     const T length = std::copysign(std::sqrt(head * head + squares), head);
     const Reflector<T> reflector = MakeReflector(head, length, largest_in_tail + squares == 0);
-    Spread(team, 0, size, [&](Index i) { tail[i] = tail[i] * scale * reflector.tail_factor; });
+    int end = reflector.tau == 0 ? j : j + 1;
+    Spread(team, 0, size, [&](Index i) {
+      tail[i] = tail[i] * scale * reflector.tail_factor;
+      if (tail[i] != 0) end = j + 2 + i;
+    });
+    end = Max(team, end);
     team.Sync();  // All have read the head.
-    if (team.rank() == 0) columns(j, j) = reflector.beta / scale, tau[j] = reflector.tau;
+    if (team.rank() == 0)
+      columns(j, j) = reflector.beta / scale, tau[j] = reflector.tau, ends[j] = end;
     team.Sync();
   }
 
@@ -56,9 +63,9 @@ struct Householder {
 
   template <class Team>
   __device__ void Reflect(const Team& team, Index j, T* column) const {
-    const T dot = tau[j] * LongSum<T>(team, j, columns.cols,
-                                      [&](Index i) { return Direction(j, i) * column[i]; });
-    Spread(team, j, columns.cols, [&](Index i) { column[i] -= dot * Direction(j, i); });
+    const T dot =
+        tau[j] * LongSum<T>(team, j, ends[j], [&](Index i) { return Direction(j, i) * column[i]; });
+    Spread(team, j, ends[j], [&](Index i) { column[i] -= dot * Direction(j, i); });
     team.Sync();
   }
 
@@ -85,6 +92,7 @@ struct Householder {
   Index steps;
   Matrix<T> columns, q_columns;
   T *tau, *column_sizes;
+  int* ends;  // Of the rows that each reflector touches, as in LAPACK: see qr.h.
 };
 
 template <class Team, class T>
@@ -92,7 +100,7 @@ __device__ void FactoriseOne(const Team& team, const QrForward<gpu, T>& job, Ind
                              const Householder<T>& work) {
   const TeamAlgebra<Team, T> algebra;
   const Index n = work.columns.rows;
-  algebra.Copy(AsMatrix(job.a, item), work.columns.Transposed());
+  algebra.Copy(job.A(item), work.columns.Transposed());
   SpreadOverParts(team, 0, n, [&](auto part, Index j) { work.NormaliseColumn(part, j); });
   team.Sync();
   work.Factorise(team, 0, work.steps, n);
@@ -117,7 +125,7 @@ __device__ void FactoriseOne(const Team& team, const QrForward<gpu, T>& job, Ind
 
 template <class T>
 void FactoriseInTeams(const QrForward<gpu, T>& job, const Device& device) {
-  const Index m = job.a.size(1), n = job.a.size(2), q_cols = job.q.tensor.size(2);
+  const Index m = job.m(), n = job.n(), q_cols = job.q.tensor.size(2);
   const TeamPlan<T> teams = CarveWorkspace(device, [&](Arena& arena) {
     return PlanTeams<Householder<T>, T>(arena, job.a.size(0), m, n, q_cols);
   });
@@ -127,7 +135,7 @@ void FactoriseInTeams(const QrForward<gpu, T>& job, const Device& device) {
 }
 
 // One block finds a panel's reflectors, the rows of V. Together they make I - V^T T V, as in
-// blocked_cpu.h, which cuBLAS applies to all other columns.
+// householder_cpu.h, which cuBLAS applies to all other columns.
 constexpr Index kPanel = 32;
 
 template <class T>
@@ -185,12 +193,12 @@ void FactorisePanel(const Blocked<T>& blocked, Index first, const Device& device
 template <class T>
 void FactoriseInBlocks(const QrForward<gpu, T>& job, const Device& device) {
   const Blocked<T> blocked = CarveWorkspace(device, [&](Arena& arena) {
-    return Blocked<T>(arena, job.a.size(1), job.a.size(2), job.q.tensor.size(2));
+    return Blocked<T>(arena, job.m(), job.n(), job.q.tensor.size(2));
   });
   const Householder<T> work = blocked.work;
   const bool positive = job.positive;
   for (Index item = 0; item < job.a.size(0); ++item) {
-    Copy(device, AsMatrix(job.a, item).Transposed(), work.columns);
+    Copy(device, job.A(item).Transposed(), work.columns);
     ForEach<Warp>(device, work.columns.rows,
                   [=] __device__(Warp warp, Index j) { work.NormaliseColumn(warp, j); });
     for (Index first = 0; first < work.steps; first += kPanel)
@@ -216,11 +224,11 @@ void FactoriseInBlocks(const QrForward<gpu, T>& job, const Device& device) {
 
 template <class T>
 void Run(const QrForward<gpu, T>& job, const Device& device) {
-  const Index matrices = job.a.size(0), m = job.a.size(1);
+  const Index matrices = job.a.size(0), m = job.m();
   if (matrices == 0 || m == 0) return;
   // A complete Q may be larger than A.
   const bool whole_device =
-      PreferWholeDevice(matrices, m, std::max(job.a.size(2), job.q.tensor.size(2)));
+      PreferWholeDevice(matrices, m, std::max<Index>(job.n(), job.q.tensor.size(2)));
   whole_device ? FactoriseInBlocks(job, device) : FactoriseInTeams(job, device);
 }
 

@@ -12,11 +12,10 @@ using Factoriser =
 
 template <class T>
 void Run(const QrForward<cpu, T>& job, const Device& device) {
-  constexpr Index kLargestInLanes = 44;  // Where the two meet, on AVX2.
-  if (job.a.size(1) == 0) return;
+  if (job.m() == 0) return;
   // A complete Q may be larger than A.
-  const BatchSize size{job.a.size(0), job.a.size(1), std::max(job.a.size(2), job.q.tensor.size(2))};
-  RunBatch<Factoriser, T>(job, device, size, kLargestInLanes);
+  const BatchSize size{job.a.size(0), job.m(), std::max<Index>(job.n(), job.q.tensor.size(2))};
+  RunBatch<Factoriser, T>(job, device, size, kQrInLanes);
 }
 
 }  // namespace

@@ -164,13 +164,14 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
                  DifferenceAboveDiagonal<E>{k_transposed, scratch.skew,
                                             leaves_span ? coefficients : Matrix<E>{}});
   if (leaves_span) {
-    algebra.SolveUpper(r.Cols(0, k), coefficients);
+    algebra.Solve(r.Cols(0, k), Triangle::Upper(), coefficients);
     algebra.Assign(u_inverse, OnDiagonal<E>{scale});
   }
   const Matrix<E> triangle = leaves_span ? u_inverse : coefficients;
   for (Index first = 0; first < k; first += slice) {
     const Index end = first + slice < k ? first + slice : k;
-    algebra.SolveUpper(r.Block(0, 0, end, end), triangle.Block(0, first, end, end - first));
+    algebra.Solve(r.Block(0, 0, end, end), Triangle::Upper(),
+                  triangle.Block(0, first, end, end - first));
   }
 
   algebra.Copy(coefficients.Transposed(), middle.Cols(0, k), UpdateOf<Algebra>::Add());

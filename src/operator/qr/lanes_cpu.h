@@ -14,7 +14,7 @@ class LaneFactoriser {
  public:
   LaneFactoriser(const QrForward<cpu, T>& job, Algebra, Arena& arena)
       : job_(job),
-        a_(Algebra::Staging(arena, job.a.size(1), job.a.size(2))),
+        a_(Algebra::Staging(arena, job.m(), job.n())),
         q_(Algebra::Staging(arena, a_.rows, job.q.tensor.size(2))),
         r_(Algebra::Staging(arena, q_.cols, a_.cols)),
         steps_(std::min(a_.rows, a_.cols)),
@@ -22,11 +22,19 @@ class LaneFactoriser {
         tau_(arena.Take<V>(steps_)) {}
 
   void operator()(Range items) const {
-    Algebra::Read(job_.a, items, a_);
+    if (job_.transposed) {  // Q is then as large as A.
+      Algebra::Copy(Algebra::Read(job_.a, items, RowMajor(q_.data, a_.cols, a_.rows)).Transposed(),
+                    a_);
+    } else {
+      Algebra::Read(job_.a, items, a_);
+    }
     NormaliseColumns();
+    Mask<T> negative_zero{};
+    for (Index j = 0; j < steps_; ++j) negative_zero |= IsNegativeZero(a_(j, j));
+    const bool like_lapack = Any(negative_zero);
     for (Index j = 0; j < steps_; ++j) {
       FindReflector(j);
-      Reflect(j, a_, j + 1);
+      like_lapack ? Reflect<true>(j, a_, j + 1) : Reflect<false>(j, a_, j + 1);
     }
     Algebra::Write(job_.r, items, r_, [&](const auto&, bool) { FormR(); });
     Algebra::Write(job_.q, items, q_, [&](const auto&, bool) { FormQ(); });
@@ -67,22 +75,32 @@ class LaneFactoriser {
   }
 
   // Applies reflector j to the columns of `target` from `first_col` on.
+  template <bool kLikeLapack>
   void Reflect(Index j, const Matrix<V>& target, Index first_col) const {
+    V end{};  // Of the rows that LAPACK touches.
+    for (Index i = j + 1; kLikeLapack && i < target.rows; ++i)
+      end = a_(i, j) != 0 ? Splat<T>(i + 1) : end;
+    if (kLikeLapack) end = tau_[j] != 0 ? Max(end, Splat<T>(j + 1)) : end;
+    const auto subtract = [&](Index i, Index col, V amount) MXOP_INLINE_LAMBDA {
+      V& element = target.Row(i)[col];
+      element =
+          kLikeLapack ? (static_cast<T>(i) < end ? element - amount : element) : element - amount;
+    };
     InRegisterBlocks(first_col, target.cols, [&](auto width, Index col) {
       constexpr int kWidth = width;
       V dots[kWidth];
       MXOP_UNROLL
-      for (int c = 0; c < kWidth; ++c) dots[c] = target.Row(j)[col + c];
+      for (int c = 0; c < kWidth; ++c) dots[c] = target.Row(j)[col + c] + 0;
       for (Index i = j + 1; i < target.rows; ++i) {
         MXOP_UNROLL
         for (int c = 0; c < kWidth; ++c) dots[c] += a_.Row(i)[j] * target.Row(i)[col + c];
       }
       MXOP_UNROLL
-      for (int c = 0; c < kWidth; ++c) target.Row(j)[col + c] -= dots[c] *= tau_[j];
+      for (int c = 0; c < kWidth; ++c) subtract(j, col + c, dots[c] *= tau_[j]);
       for (Index i = j + 1; i < target.rows; ++i) {
         const V v = a_.Row(i)[j];
         MXOP_UNROLL
-        for (int c = 0; c < kWidth; ++c) target.Row(i)[col + c] -= v * dots[c];
+        for (int c = 0; c < kWidth; ++c) subtract(i, col + c, v * dots[c]);
       }
     });
   }
@@ -106,7 +124,7 @@ class LaneFactoriser {
   void FormQ() const {
     std::fill_n(q_.data, q_.rows * q_.cols, V{});
     for (Index j = 0; j < q_.cols; ++j) q_(j, j) = Sign(j);
-    for (Index j = steps_ - 1; j >= 0; --j) Reflect(j, q_, j);
+    for (Index j = steps_ - 1; j >= 0; --j) Reflect<false>(j, q_, j);
   }
 
   const QrForward<cpu, T>& job_;

@@ -8,9 +8,16 @@ namespace mxop {
 
 template <class Xpu, class T>
 struct QrForward {
-  bool positive;  // Makes R's diagonal non-negative.
+  bool positive;    // Makes R's diagonal non-negative.
+  bool transposed;  // Whether to factorise the transposes of `a`'s matrices.
   Tensor<Xpu, 3, T> a;
   Result<Xpu, 3, T> q, r;  // Their shapes tell reduced from complete.
+
+  MXOP_SHARED Matrix<T> A(Index item) const {
+    return transposed ? AsMatrix(a, item).Transposed() : AsMatrix(a, item);
+  }
+  MXOP_SHARED Index m() const { return a.size(transposed ? 2 : 1); }
+  MXOP_SHARED Index n() const { return a.size(transposed ? 1 : 2); }
 };
 
 template <class Xpu, class T>
@@ -34,6 +41,15 @@ struct BandMask {
     mask.Put(element, diagonal >= lowest && diagonal <= highest);
   }
 };
+
+// A head of -0 gives beta another sign than one of +0, and a zero's sign changes when zero is
+// subtracted from it. So where A's diagonal has a -0, the kernels touch just the elements that
+// LAPACK touches: a reflector ends at its last element that is not zero, and is skipped if tau is.
+// Its dot products start from +0.
+template <class E>
+MXOP_SHARED auto IsNegativeZero(E value) {
+  return (value == 0) & (1 / value < 0);
+}
 
 // H = I - tau v v^T, with v = (1, tail_factor * tail), maps (head, tail) to (beta, 0).
 template <class E>

@@ -34,7 +34,7 @@ class Search {
   Search(const TopClasses<cpu, T>& job, const Device& device)
       : job_(job),
         dim_(job.data.cols),
-        blocks_(job, device),
+        blocks_(BlocksOfCentres<T>(job, device)),
         scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })) {}
 
   void Run(Range rows) const {
@@ -116,7 +116,7 @@ class Search {
 
   const TopClasses<cpu, T>& job_;
   const Index dim_;
-  const ClassBlocks<T> blocks_;
+  const ClassBlocks blocks_;
   const Scratch<T> scratch_;
 };
 

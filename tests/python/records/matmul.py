@@ -12,7 +12,7 @@ def reference(a, b, transa=False, transb=False, transout=False):
     return [_flip(product, transout and a.ndim > 1 and b.ndim > 1)]
 
 
-def _sum_to(array, shape):
+def sum_to(array, shape):
     array = array.sum(axis=tuple(range(array.ndim - len(shape))))
     return array.sum(axis=tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True)
 
@@ -23,8 +23,8 @@ def reference_gradients(output_grads, a, b, transa=False, transb=False, transout
     grad = _flip(output_grads[0], transout and a.ndim > 1 and b.ndim > 1).reshape(
         (left @ right).shape
     )
-    left_grad = _sum_to(grad @ transposed(right), left.shape)
-    right_grad = _sum_to(transposed(left) @ grad, right.shape)
+    left_grad = sum_to(grad @ transposed(right), left.shape)
+    right_grad = sum_to(transposed(left) @ grad, right.shape)
     return [_flip(left_grad, transa).reshape(a.shape), _flip(right_grad, transb).reshape(b.shape)]
 
 

@@ -1,0 +1,54 @@
+// The sizes at which the linear algebra changes its algorithm. Any value gives right results.
+//
+// A "side" is that of a square matrix with as many elements. The CPU's values are where the two
+// algorithms met on two cores of a Zen 3, with AVX2. The GPU's are estimates from the hardware's
+// limits. Cache blocks and tiles belong to one algorithm each, and stand beside it.
+#pragma once
+
+#include "kernel/types.h"
+
+namespace mxop {
+
+struct PerType {
+  Index float32, float64;
+
+  template <class T>
+  constexpr Index For() const {
+    return sizeof(T) == 4 ? float32 : float64;
+  }
+};
+
+// On the CPU, matrices up to these sides go one to a SIMD lane, and larger ones in blocks.
+inline constexpr PerType kProductInLanes{7, 5};
+inline constexpr PerType kQrInLanes{44, 44};
+inline constexpr PerType kQrGradientInLanes{32, 24};
+inline constexpr PerType kLuInLanes{24, 18};
+inline constexpr PerType kInverseGradientInLanes{15, 11};
+inline constexpr PerType kSolveInLanes{24, 18};
+
+// A product on the CPU is made of dot products from this depth on, in vectors, if its result has
+// at most this many rows or is narrower than a vector.
+inline constexpr Index kShallowestDot = 2, kMostThinRows = 6;
+// Threads share out the sum, and not the result, if that has at most this many elements.
+inline constexpr Index kLargestSharedSum = 128 * 128;
+
+// Matrices that meet one shared operand are copied side by side into one product, if they have
+// fewer columns than this, and there are at least this many.
+inline constexpr Index kNarrowestUnstacked = 48, kShortestStack = 8;
+
+// QR factorises panels of 16 columns up to this many in all, and of 32 beyond.
+inline constexpr Index kMostColumnsInNarrowPanels = 192;
+// It takes a tree over blocks of rows from this many rows for each column on.
+inline constexpr Index kTreeAspect = 16;
+// LU and triangular solves halve a matrix until it is this small.
+inline constexpr Index kLargestUnhalved = 16;
+
+// On a GPU, matrices above this side go one by one to the whole device, and not to a team each. So
+// do a few above the second.
+inline constexpr Index kLargestInTeams = 384, kLargestFewInTeams = 96;
+// Products above this side go to cuBLAS, if a call has this many multiply-adds.
+inline constexpr Index kLargestWithoutBlas = 8, kWorthABlasCall = 1 << 17;
+// The same for the two products of an inverse's gradient.
+inline constexpr Index kLargestInverseGradientInTeams = 16;
+
+}  // namespace mxop

@@ -1,0 +1,181 @@
+// Linear systems and least squares, for an m x n matrix A whose factors are known.
+//
+// Both are one symmetric system, which takes right sides B and C to solutions U and X:
+//
+//   [ s I   A  ] [ U ]   [ B ]        solve         s = 0, t = 0
+//   [ A^T  t I ] [ X ] = [ C ]        lstsq, tall   s = 1, t = 0   (and square)
+//                                     lstsq, wide   s = 0, t = 1
+//
+// With C = 0, X is the result. For a tall A, U is then its residual, and the second row is the
+// normal equation. For a wide A that row says that X lies in the span of A's rows, and so is the
+// shortest.
+//
+// A change dA moves the solutions as the right sides (-dA X, -dA^T U) would. Since the system is
+// symmetric, the gradients (' marks one) come from the same system: let P and V solve it for the
+// right sides U' and X'. Then
+//
+//   B' = P,   C' = V,   A' = -(P X^T + U V^T),
+//
+// each summed over the axes along which its array was broadcast. In `solve`, U and V are zero.
+//
+// Second order: with H, J and L the gradients of A', B' and C', X gets -H^T P and U gets -H V. P
+// gets J - H X and V gets L - H^T U. Let P2 and V2 solve the system for these two: they are what U'
+// and X' get. A gets -(P V2^T + P2 V^T), which is A' again with V2 and P2 in place of X and U.
+#pragma once
+
+#include <cmath>
+
+#include "kernel/broadcast.h"
+
+namespace mxop {
+
+enum class Factors { kLu, kQr };
+
+// The strides of `axes` count matrices: `left` those of the factors, `right` those of the right
+// sides, and `target` those of the solutions. An array without data is zero, or not wanted.
+template <class T>
+struct System {
+  Factors factors;
+  Index m, n, k;  // B and U are m x k, C and X are n x k.
+  // L and U in one matrix, and the order of the rows. Or Q and R, of A's transpose if A is wide.
+  Matrix<T> first, second;
+  T *b, *c, *u, *x;  // With LU, either B and X or C and U.
+  bool adds_to_x;
+
+  MXOP_SHARED Matrix<T> First(Index item) const {
+    return first.Shifted(item * first.rows * first.cols);
+  }
+  MXOP_SHARED Matrix<T> Second(Index item) const {
+    return second.Shifted(item * second.rows * second.cols);
+  }
+};
+
+template <class Xpu, class T>
+struct SolveSystems {
+  System<T> system;
+  const BatchAxes* axes;
+};
+
+// Fills each R that has too small an element on its diagonal with NaN.
+template <class Xpu, class T>
+struct MarkRankDeficient {
+  Tensor<Xpu, 3, T> r;
+  double rcond;
+  Index* first_marked;  // In the host's memory. kNoIndex if there is none.
+
+  MXOP_SHARED bool Mark(Index item) const {
+    const Matrix<T> matrix = AsMatrix(r, item);
+    T smallest = INFINITY, largest = 0;
+    for (Index i = 0; i < matrix.rows; ++i) {
+      const T size = std::fabs(matrix(i, i));
+      smallest = size < smallest ? size : smallest;
+      largest = size > largest || size != size ? size : largest;
+    }
+    // A division by an infinite R would hide it. But it says nothing of the rank.
+    const bool finite = largest <= std::numeric_limits<T>::max();
+    if (finite && smallest > 0 && smallest >= rcond * largest) return false;
+    for (Index i = 0; i < matrix.rows * matrix.cols; ++i) matrix.data[i] = NAN;
+    return finite;
+  }
+};
+
+// Turns B into U and C into X, on any algebra (see kernel/cpu/batch.h). A right side that the
+// system lacks is not read. `work` has min(m, n) rows.
+MXOP_ON_EITHER_SIDE
+template <class Algebra, class T, class E>
+MXOP_SHARED void SolveInPlace(const Algebra& algebra, const System<T>& system,
+                              const Matrix<E>& first, const Matrix<E>& second,
+                              const Matrix<E>& b_to_u, const Matrix<E>& c_to_x,
+                              const Matrix<E>& work) {
+  if (system.factors == Factors::kLu && system.b != nullptr) {
+    algebra.PermuteRows(second, false, b_to_u, c_to_x);
+    algebra.Solve(first, Triangle::UnitLower(), c_to_x);
+    algebra.Solve(first, Triangle::Upper(), c_to_x);
+    return;
+  }
+  if (system.factors == Factors::kLu) {
+    algebra.Solve(first.Transposed(), Triangle::Upper().Transposed(), c_to_x);
+    algebra.Solve(first.Transposed(), Triangle::UnitLower().Transposed(), c_to_x);
+    algebra.PermuteRows(second, true, c_to_x, b_to_u);
+    return;
+  }
+  // Call the right sides F and G, with F the longer. With W = Q^T F - inverse(R^T) G, the solutions
+  // are F - Q W and inverse(R) W.
+  const bool wide = system.m < system.n;
+  const Matrix<E>&q = first, &r = second;
+  const Matrix<E> f = wide ? c_to_x : b_to_u, g = wide ? b_to_u : c_to_x;
+  const bool has_f = (wide ? system.c : system.b) != nullptr;
+  const bool has_g = (wide ? system.b : system.c) != nullptr;
+  if (has_g) algebra.Solve(r.Transposed(), Triangle::Upper().Transposed(), g);
+  if (has_g) algebra.Copy(g, work, Update<T>().Negated());
+  if (has_f) algebra.Multiply(q.Transposed(), f, work, Update<T>::AddIf(has_g));
+  if ((wide ? system.x : system.u) != nullptr) {
+    algebra.Multiply(q, work, f, Update<T>::AddIf(has_f).Negated());
+  }
+  if ((wide ? system.u : system.x) != nullptr) {
+    algebra.Copy(work, g);
+    algebra.Solve(r, Triangle::Upper(), g);
+  }
+}
+
+// Room for SolveInPlace, with k columns.
+template <class E>
+struct SystemScratch {
+  MXOP_ON_EITHER_SIDE
+  template <class AnyArena>
+  MXOP_SHARED SystemScratch(AnyArena& arena, Index m, Index n, Index k)
+      : b_to_u(arena.template Take<E>(m * k)),
+        c_to_x(arena.template Take<E>(n * k)),
+        work(arena.template Take<E>((m < n ? m : n) * k)) {}
+
+  E *b_to_u, *c_to_x, *work;
+};
+
+// Moves the right sides of `height` systems that share their factors and lie `step` apart into a
+// buffer, or their solutions out of it.
+template <class Algebra, class T>
+struct StackMover {
+  const Algebra& algebra;
+  bool outwards, add;
+
+  MXOP_ON_EITHER_SIDE
+  MXOP_SHARED void operator()(const Matrix<T>& part, const Matrix<T>& place) const {
+    algebra.Copy(outwards ? place : part, outwards ? part : place, Update<T>::AddIf(add));
+  }
+};
+
+// Solves those systems, on an algebra whose elements are scalars.
+MXOP_ON_EITHER_SIDE
+template <class Algebra, class T>
+MXOP_SHARED void SolveStack(const Algebra& algebra, const System<T>& system, Offsets at,
+                            Index height, Offsets step, const SystemScratch<T>& scratch) {
+  const Index m = system.m, n = system.n, k = system.k;
+  const auto move = [&](T* batch, Index rows, T* buffer, bool outwards, bool add = false) {
+    if (batch == nullptr) return;
+    const Index item = outwards ? at.target : at.right,
+                stride = outwards ? step.target : step.right;
+    SideBySide(RowMajor(batch + item * rows * k, rows, k), stride * rows * k, height, buffer,
+               StackMover<Algebra, T>{algebra, outwards, add});
+  };
+  move(system.b, m, scratch.b_to_u, false);
+  move(system.c, n, scratch.c_to_x, false);
+  SolveInPlace(algebra, system, system.First(at.left), system.Second(at.left),
+               RowMajor(scratch.b_to_u, m, k * height), RowMajor(scratch.c_to_x, n, k * height),
+               RowMajor(scratch.work, m < n ? m : n, k * height));
+  move(system.u, m, scratch.b_to_u, true);
+  move(system.x, n, scratch.c_to_x, true, system.adds_to_x);
+}
+
+// Stacks the right sides along an axis where the factors are shared, if that pays.
+template <class T>
+Stacks StackRightSides(const System<T>& system, BatchAxes& axes) {
+  // They are copied in any case, so stacking them costs nothing more.
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    if (axes[i].strides.left == 0 && Stacks::Pay(axes[i], system.k, 0, 0)) {
+      return {axes, i, system.k, system.m + system.n};
+    }
+  }
+  return {};
+}
+
+}  // namespace mxop
