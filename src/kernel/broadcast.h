@@ -58,44 +58,50 @@ MXOP_SHARED Offsets Locate(const Axes& axes, Index item, Offsets offsets = {}) {
   return offsets;
 }
 
-// Thin matrices along one batch axis that all meet the same operand, and are therefore copied side
-// by side, a few hundred columns at a time. By default there are none.
-class Stacks {
+// Neighbours along one batch axis that are taken together. By default each matrix is alone.
+class Groups {
  public:
-  Stacks() = default;
+  Groups() = default;
 
-  // Makes axes[index] the fastest, with a position for each stack. A matrix has `cols` columns, and
-  // `copied` elements are copied for each of them.
-  Stacks(BatchAxes& axes, std::size_t index, Index cols, Index copied) : axis_(axes[index]) {
-    // As deep as a block of the GEMM, or as much as L1 holds. An odd number of cache lines keeps
-    // the rows of a stack in different cache sets.
-    const Index wanted = std::max<Index>(256, 4096 / copied);
-    height_ = std::min(axis_.size, (wanted / cols / 16 | 1) * 16);
+  // Makes axes[index] the fastest, with a position for each group of up to `size`.
+  Groups(BatchAxes& axes, std::size_t index, Index size)
+      : axis_(axes[index]), size_(std::min(size, axis_.size)) {
     axes.erase(axes.begin() + index);
-    axes.insert(axes.begin(),
-                {CeilDiv(axis_.size, height_), Offsets().Moved(height_, axis_.strides)});
+    axes.insert(axes.begin(), {CeilDiv(axis_.size, size_), Offsets().Moved(size_, axis_.strides)});
   }
 
-  // Whether the copies cost less than going over the `shared` elements again for each matrix.
-  static bool Pay(const BatchAxis& axis, Index cols, Index copied, Index shared) {
-    constexpr Index kCall = 128;  // Elements that are copied in the time of a call.
-    return axis.size >= kShortestStack && cols < kNarrowestUnstacked &&
-           cols * copied <= 2 * shared + kCall;
+  Index size() const { return size_; }
+  // Of the group at this item of the axes.
+  Index SizeAt(Index item) const {
+    if (size_ == 1) return 1;
+    return std::min(size_, axis_.size - item % CeilDiv(axis_.size, size_) * size_);
   }
-
-  Index height() const { return height_; }
-  // From one matrix of a stack to the next.
+  // From one matrix of a group to the next.
   const Offsets& strides() const { return axis_.strides; }
-  // How many matrices the stack at this item of the axes has.
-  Index HeightAt(Index item) const {
-    if (height_ == 1) return 1;
-    return std::min(height_, axis_.size - item % CeilDiv(axis_.size, height_) * height_);
-  }
 
  private:
   BatchAxis axis_{1, {}};
-  Index height_ = 1;
+  Index size_ = 1;
 };
+
+// Groups thin matrices that all meet the same operand, to be copied side by side into one "stack".
+// They lie along the first axis that suits. A matrix has `cols` columns, and `copied` elements are
+// copied for each. That must cost less than going over `shared` elements for each matrix.
+template <class Suits>
+Groups FindStacks(BatchAxes& axes, Index cols, Index copied, Index shared, const Suits& suits) {
+  if (cols == 0 || cols >= kNarrowestUnstacked || cols * copied > 2 * shared + kCopiesInACall)
+    return {};
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    if (axes[i].size < kShortestStack || !suits(axes[i].strides)) continue;
+    // As deep as a block of the GEMM, or as much as L1 holds. An odd number of cache lines keeps
+    // the rows of a stack in different cache sets.
+    const Index wanted = std::max<Index>(256, 4096 / copied);
+    return {axes, i, (wanted / cols / 16 | 1) * 16};
+  }
+  return {};
+}
+
+inline bool SharesLeft(const Offsets& strides) { return strides.left == 0; }
 
 // Lays `count` matrices, which are `stride` elements apart, side by side in `buffer`: first all of
 // their first columns, and so on. Calls pair(part of the matrices, its place in the buffer), which

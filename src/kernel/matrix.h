@@ -67,6 +67,12 @@ struct Update {
   }
 };
 
+// Repeats a product on matrices that lie these numbers of elements apart.
+struct Repeat {
+  Index count = 1;
+  Index a_stride = 0, b_stride = 0, c_stride = 0;
+};
+
 // The Update of an algebra's products and copies.
 template <class Algebra>
 using UpdateOf = Update<typename Algebra::Scalar>;

@@ -19,22 +19,28 @@ struct PerType {
 };
 
 // On the CPU, matrices up to these sides go one to a SIMD lane, and larger ones in blocks.
-inline constexpr PerType kProductInLanes{7, 5};
 inline constexpr PerType kQrInLanes{44, 44};
 inline constexpr PerType kQrGradientInLanes{32, 24};
 inline constexpr PerType kLuInLanes{24, 18};
 inline constexpr PerType kInverseGradientInLanes{15, 11};
 inline constexpr PerType kSolveInLanes{24, 18};
 
-// A product on the CPU is made of dot products from this depth on, in vectors, if its result has
+// On the CPU, a right operand of at most this many rows and columns stays in short vectors. Else
+// one of at most this many rows is added up row by row.
+inline constexpr Index kLargestTiny = 4, kDeepestShallow = 2;
+// A product is made of dot products from this depth on, in vectors, if its result has
 // at most this many rows or is narrower than a vector.
 inline constexpr Index kShallowestDot = 2, kMostThinRows = 6;
+// One call repeats small products until they have this many elements.
+inline constexpr Index kElementsInRepeat = 4096;
 // Threads share out the sum, and not the result, if that has at most this many elements.
 inline constexpr Index kLargestSharedSum = 128 * 128;
 
 // Matrices that meet one shared operand are copied side by side into one product, if they have
 // fewer columns than this, and there are at least this many.
 inline constexpr Index kNarrowestUnstacked = 48, kShortestStack = 8;
+// A product for each would cost as much more as copying this many elements.
+inline constexpr Index kCopiesInACall = 128;
 
 // QR factorises panels of 16 columns up to this many in all, and of 32 beyond.
 inline constexpr Index kMostColumnsInNarrowPanels = 192;

@@ -54,10 +54,11 @@ class BlockAlgebra {
     return condition();
   }
 
-  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
-                Update<T> update = {}) const {
-    if (scratch_.size() > 1) return ParallelGemm(a, b, c, update, scratch_);
-    Gemm(a, b, c, update, scratch_[0], std::exchange(lookahead_, {}));
+  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update = {},
+                Repeat repeat = {}) const {
+    if (threads() > 1 && repeat.count == 1) return ParallelGemm(a, b, c, update, scratch_);
+    Gemm(a, b, c, update, scratch_[0], repeat, lookahead_);
+    lookahead_ = {};
   }
 
   // Has the next product fetch this memory, if it is small enough to stay in the cache until then.

@@ -5,6 +5,7 @@
 #include "kernel/cpu/copy.h"
 #include "kernel/cpu/dots.h"
 #include "kernel/cpu/rows.h"
+#include "kernel/cpu/small_products.h"
 #include "kernel/cpu/threads.h"
 #include "kernel/cpu/tiles.h"
 #include "kernel/cpu/transpose.h"
@@ -19,6 +20,10 @@ template <class T>
 constexpr Index kColBlock = kRightBlockBytes / (kDepthBlock * sizeof(T));
 // Rows of a column-major left operand that are copied at once: three cache lines of floats.
 constexpr Index kLeftCopyRows = 8 * kTileRows;
+// One such copy serves this many blocks of columns. That is 6% faster than one on a Zen 3.
+constexpr Index kBlocksPerCopy = 4;
+// Between the rows of the copy, to keep them in different cache sets.
+constexpr Index kLeftCopyGap = 16;
 
 template <class T>
 void PackRowMajor(const Matrix<T>& matrix, T* buffer) {
@@ -78,63 +83,23 @@ Panels<T> PackUnlessSmall(const Matrix<T>& b, T* buffer) {
 }
 
 // The columns of a large column-major `a` lie in different pages and often in the same cache set.
-// Copies them closer together first.
+// Copies them into rows first.
 template <class T>
 void MultiplyColumnMajor(const Matrix<T>& a, const Panels<T>& b, const Matrix<T>& c,
                          Update<T> update, T* buffer) {
   for (Index row = 0; row < a.rows; row += kLeftCopyRows) {
     const Index height = std::min(kLeftCopyRows, a.rows - row);
-    const Matrix<T> copy{buffer, height, a.cols, 1, kLeftCopyRows};
-    for (Index col = 0; col < a.cols; ++col) {
-      const T* source = &a(row, col);
-      T* target = &copy(0, col);
-      ForEachVector<T>(height, [=](Index i, Index n) { Store(target + i, Load(source + i, n)); });
-    }
+    const Matrix<T> copy{buffer, height, a.cols, a.cols + kLeftCopyGap, 1};
+    CopyMatrix(a.Rows(row, height), copy);
     Multiply(copy, b, c.Rows(row, height), update);
   }
-}
-
-template <int kRows, int kVectors, class T>
-MXOP_INLINE void MultiplySmallRows(const Matrix<T> a, const Panels<T> b, const Matrix<T> c,
-                                   Update<T> update) {
-  const Index last_count = b.cols - (kVectors - 1) * kLanes<T>;
-  Vec<T> sums[kRows][kVectors] = {};
-  for (Index k = 0; k < b.depth; ++k) {
-    MXOP_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Vec<T> right = Load(b.data + k * b.row_stride + v * kLanes<T>,
-                                v + 1 < kVectors || b.padded ? kLanes<T> : last_count);
-      MXOP_UNROLL
-      for (int i = 0; i < kRows; ++i) sums[i][v] += a(i, k) * right;
-    }
-  }
-  StoreTile(sums, c.data, c.row_stride, last_count, update.add, update.factor);
-}
-
-// Eight sums hide the latency of an FMA.
-template <int kVectors, int kRows = 8 / kVectors, class T>
-MXOP_INLINE void MultiplySmallFrom(Index row, const Matrix<T>& a, const Panels<T>& b,
-                                   const Matrix<T>& c, Update<T> update) {
-  for (; row + kRows <= c.rows; row += kRows) {
-    MultiplySmallRows<kRows, kVectors>(a.Rows(row, kRows), b, c.Rows(row, kRows), update);
-  }
-  if constexpr (kRows > 1) MultiplySmallFrom<kVectors, kRows / 2>(row, a, b, c, update);
-}
-
-// For a `b` of at most kLargestSmall, and any number of rows.
-template <class T>
-void MultiplySmall(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update) {
-  alignas(64) T buffer[kLargestSmall<T> * kPanelWidth<T>];
-  const Panels<T> right = PackUnlessSmall(b, buffer);
-  if (c.cols <= kLanes<T>) return MultiplySmallFrom<1>(0, a, right, c, update);
-  MultiplySmallFrom<2>(0, a, right, c, update);
 }
 
 // So few rows use each element of the row-major `b` too seldom to pay for a copy. It is read in
 // place, and only so many of its rows at once that the hardware fetches ahead in each.
 template <class T>
 void MultiplyFewRows(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update) {
-  const Index depth = b.row_stride <= 4 * kPanelWidth<T> ? kDepthBlock : 8;
+  const Index depth = std::clamp<Index>(8192 / sizeof(T) / b.row_stride, 8, kDepthBlock);
   for (Index col = 0; col < c.cols; col += 4 * kColBlock<T>) {
     const Matrix<T> target = c.Cols(col, std::min(4 * kColBlock<T>, c.cols - col));
     for (Index k = 0; k < a.cols; k += depth) {
@@ -165,7 +130,7 @@ void MultiplyInBlocks(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c
   const bool copy_left = a.col_stride * static_cast<Index>(sizeof(T)) >= kFarApartBytes;
   // A shallow product takes more columns at once, and so writes longer runs.
   const Index depth = CeilDiv(a.cols, CeilDiv(a.cols, kDepthBlock));
-  const Index width = kDepthBlock / depth * kColBlock<T>;
+  const Index width = kDepthBlock / depth * kColBlock<T> * (copy_left ? kBlocksPerCopy : 1);
   for (Index col = 0; col < c.cols; col += width) {
     const Matrix<T> target = c.Cols(col, std::min(width, c.cols - col));
     for (Index k = 0; k < a.cols; k += depth) {
@@ -179,6 +144,16 @@ void MultiplyInBlocks(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c
         Multiply(left, right, target, partial, std::exchange(lookahead, {}));
       }
     }
+  }
+}
+
+// Each kernel gets a loop of its own, and so all registers.
+template <class T, class Kernel>
+__attribute__((noinline)) void Repeated(Matrix<T> a, Matrix<T> b, Matrix<T> c, Repeat repeat,
+                                        Kernel kernel) {
+  for (Index left = repeat.count; left > 0; --left) {
+    kernel(a, b, c);
+    a.data += repeat.a_stride, b.data += repeat.b_stride, c.data += repeat.c_stride;
   }
 }
 
@@ -200,38 +175,81 @@ void Multiply(const Matrix<T>& a, const Panels<T>& b, const Matrix<T>& c, Update
 template <class T>
 GemmScratch<T>::GemmScratch(Arena& arena, Index largest_size) {
   const Index depth = std::min(largest_size, kDepthBlock);
-  left = arena.Take<T>(depth * kLeftCopyRows);
-  right = arena.Take<T>(std::min(PackedSize<T>(depth, largest_size), kDepthBlock * kColBlock<T>));
+  left = arena.Take<T>((depth + kLeftCopyGap) * kLeftCopyRows);
+  right = arena.Take<T>(
+      std::min(PackedSize<T>(depth, largest_size), kBlocksPerCopy * kDepthBlock * kColBlock<T>));
   partial_sum = arena.Take<T>(std::min(largest_size * largest_size, kLargestSharedSum));
 }
 
 template <class T>
 void Gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Update<T> update, const GemmScratch<T>& scratch,
-          Lookahead lookahead) {
+          Repeat repeat, const Lookahead& lookahead) {
   if (c.rows == 0 || c.cols == 0) return;
   a = WithUnitStrides(a), b = WithUnitStrides(b), c = WithUnitStrides(c);
-  if (c.col_stride != 1) {
+  const bool is_long_column = c.cols == 1 && c.row_stride == 1 && c.rows > kLargestTiny;
+  if (c.col_stride != 1 || (is_long_column && a.row_stride == 1)) {
     a = std::exchange(b, a.Transposed()).Transposed();
     c = c.Transposed();
+    std::swap(repeat.a_stride, repeat.b_stride);
   }
-  if (a.cols == 0) return update.add ? void() : Fill(c, T{0});
-  if (update.term_by_term) return MultiplyInBlocks(a, b, c, update, scratch, lookahead);
+  const auto each = [&](auto kernel) {
+    Repeated(a, b, c, repeat,
+             [=](auto x, auto y, auto z) MXOP_INLINE_LAMBDA { kernel(x, y, z, update); });
+  };
+  using M = const Matrix<T>&;
+  using U = const Update<T>&;
+  const auto in_blocks = [&](M x, M y, M z, U u) {
+    MultiplyInBlocks(x, y, z, u, scratch, lookahead);
+  };
+  if (a.cols == 0) return update.add ? void() : each([](M, M, M z, U) { Fill(z, T{0}); });
+  if (update.term_by_term) return each(in_blocks);
 
+  if (std::max(b.rows, b.cols) <= kLargestTiny) {
+    return WithConstant<kLargestTiny>(b.rows, [&](auto depth) {
+      WithConstant<kLargestTiny>(b.cols, [&](auto cols) {
+        each([](M x, M y, M z, U u) MXOP_INLINE_LAMBDA {
+          MultiplyTiny<decltype(depth)::value, decltype(cols)::value>(x, y, z, u);
+        });
+      });
+    });
+  }
+  constexpr int kMostInRegisters = std::min(8, kLanes<T>);
+  if (b.rows <= kMostInRegisters && b.cols <= kLanes<T>) {
+    return WithConstant<kMostInRegisters>(b.rows, [&](auto depth) {
+      each([](M x, M y, M z, U u)
+               MXOP_INLINE_LAMBDA { MultiplyInRegisters<decltype(depth)::value>(x, y, z, u); });
+    });
+  }
+  const bool a_in_rows = a.col_stride == 1, b_in_rows = b.col_stride == 1,
+             b_in_cols = b.row_stride == 1;
+  if (b.rows <= kDeepestShallow && b_in_rows) {
+    return WithConstant<kDeepestShallow>(b.rows, [&](auto depth) {
+      each([](M x, M y, M z, U u)
+               MXOP_INLINE_LAMBDA { MultiplyShallow<decltype(depth)::value>(x, y, z, u); });
+    });
+  }
   const bool deep = a.cols >= kShallowestDot * kLanes<T>;
   const bool few_rows = c.rows <= kMostThinRows, few_cols = c.cols < kLanes<T>;
-  const bool a_in_rows = a.col_stride == 1, b_in_cols = b.row_stride == 1;
+  T* const buffer = scratch.right;
   if (deep && a_in_rows && few_cols && (b_in_cols || c.rows >= c.cols)) {
-    return MultiplyByDots(a, b, c, update, scratch.right);
+    return each([=](M x, M y, M z, U u) { MultiplyByDots(x, y, z, u, buffer); });
   }
   if (deep && b_in_cols && few_rows) {
-    return MultiplyByDots(b.Transposed(), a.Transposed(), c.Transposed(), update, scratch.right);
+    return each([=](M x, M y, M z, U u) {
+      MultiplyByDots(y.Transposed(), x.Transposed(), z.Transposed(), u, buffer);
+    });
   }
-  if (few_cols && a.row_stride == 1 && c.rows >= 2 * c.cols && (c.cols == 1 || deep)) {
-    return MultiplyFewColumns(a, b, c, update, scratch.left);
+  if (deep && few_cols && a.row_stride == 1 && c.rows >= 2 * c.cols) {
+    return each([=](M x, M y, M z, U u) { MultiplyFewColumns(x, y, z, u, buffer); });
   }
-  if (std::max(b.rows, b.cols) <= kLargestSmall<T>) return MultiplySmall(a, b, c, update);
-  if (few_rows && b.col_stride == 1) return MultiplyFewRows(a, b, c, update);
-  MultiplyInBlocks(a, b, c, update, scratch, lookahead);
+  if (std::max(b.rows, b.cols) <= kLargestSmall<T>) {
+    return WithConstant<2>(CeilDiv(b.cols, kLanes<T>), [&](auto vectors) {
+      each([=](M x, M y, M z, U u) MXOP_INLINE_LAMBDA {
+        MultiplySmallFrom<decltype(vectors)::value>(0, x, PackUnlessSmall(y, buffer), z, u);
+      });
+    });
+  }
+  few_rows&& b_in_rows ? each(MultiplyFewRows<T>) : each(in_blocks);
 }
 
 template <class T>
@@ -272,14 +290,14 @@ void ParallelGemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Up
   });
 }
 
-#define MXOP_INSTANTIATE_GEMM(T)                                                              \
-  template struct GemmScratch<T>;                                                             \
-  template Panels<T> Pack(const Matrix<T>&, T*);                                              \
-  template void Multiply(const Matrix<T>&, const Panels<T>&, const Matrix<T>&, Update<T>,     \
-                         const Lookahead&);                                                   \
-  template void Gemm(Matrix<T>, Matrix<T>, Matrix<T>, Update<T>, const GemmScratch<T>&,       \
-                     Lookahead);                                                              \
-  template void ParallelGemm(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>, \
+#define MXOP_INSTANTIATE_GEMM(T)                                                                \
+  template struct GemmScratch<T>;                                                               \
+  template Panels<T> Pack(const Matrix<T>&, T*);                                                \
+  template void Multiply(const Matrix<T>&, const Panels<T>&, const Matrix<T>&, Update<T>,       \
+                         const Lookahead&);                                                     \
+  template void Gemm(Matrix<T>, Matrix<T>, Matrix<T>, Update<T>, const GemmScratch<T>&, Repeat, \
+                     const Lookahead&);                                                         \
+  template void ParallelGemm(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>,   \
                              const std::vector<GemmScratch<T>>&);
 MXOP_INSTANTIATE_GEMM(float)
 MXOP_INSTANTIATE_GEMM(double)

@@ -58,10 +58,6 @@ template <class T>
 void Multiply(const Matrix<T>& a, const Panels<T>& b, const Matrix<T>& c, Update<T> update = {},
               const Lookahead& lookahead = {});
 
-// Up to this size a row fits two vectors, and choosing blocks would take as long as the product.
-template <class T>
-inline constexpr Index kLargestSmall = 2 * kLanes<T>;
-
 // One thread's buffers for Gemm.
 template <class T>
 struct GemmScratch {
@@ -76,7 +72,7 @@ struct GemmScratch {
 // row-major or column-major.
 template <class T>
 void Gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Update<T> update, const GemmScratch<T>& scratch,
-          Lookahead lookahead = {});
+          Repeat repeat = {}, const Lookahead& lookahead = {});
 
 // The same on up to one thread for each scratch.
 template <class T>

@@ -34,14 +34,20 @@ MXOP_INLINE T Dot(const T* a, const T* b, Index size) {
 template <class T>
 inline constexpr Index kLongestSum = 256 * kLanes<T>;
 
-// Dot for any length.
-template <class T>
-MXOP_INLINE double LongDot(const T* a, const T* b, Index size) {
+// SumOver for any length.
+template <class T, class Term>
+MXOP_INLINE double LongSumOver(Index size, Term term) {
   double sum = 0;
-  for (Index i = 0; i < size; i += kLongestSum<T>) {
-    sum += Dot(a + i, b + i, std::min(kLongestSum<T>, size - i));
+  for (Index first = 0; first < size; first += kLongestSum<T>) {
+    sum += SumOver<T>(std::min(kLongestSum<T>, size - first),
+                      [=](Index i, Index n) { return term(first + i, n); });
   }
   return sum;
+}
+
+template <class T>
+MXOP_INLINE double LongDot(const T* a, const T* b, Index size) {
+  return LongSumOver<T>(size, [=](Index i, Index n) { return Load(a + i, n) * Load(b + i, n); });
 }
 
 // Ignores NaN.

@@ -95,7 +95,6 @@ struct DeviceAlgebra {
   using Scalar = T;
   static constexpr Index kThinnestSlice = 512;  // Thinner ones would cost more in launches.
   const Device& device;
-  Repeat repeat = {};  // Of every Multiply.
 
   // To find out, the host would have to wait for the device.
   template <class Condition>
@@ -112,8 +111,8 @@ struct DeviceAlgebra {
     cuda::Copy(device, source, target, update);
   }
 
-  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
-                Update<T> update = {}) const {
+  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update = {},
+                Repeat repeat = {}) const {
     Gemm(device, a, b, c, update, repeat);
   }
 

@@ -6,12 +6,6 @@
 
 namespace mxop::cuda {
 
-// Repeats a product on matrices that lie these numbers of elements apart.
-struct Repeat {
-  Index count = 1;
-  Index a_stride = 0, b_stride = 0, c_stride = 0;
-};
-
 // Updates `c` with a * b. Each of the three may be row-major or column-major.
 template <class T>
 void Gemm(const Device& device, const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,

@@ -174,6 +174,20 @@ void Run(const Eliminate<gpu, T>& job, const Device& device) {
                                                                : EliminateInTeams(job, device);
 }
 
+// An algebra whose every product is repeated over a run of matrices.
+template <class T>
+struct RepeatedProducts {
+  using Scalar = T;
+  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
+                Update<T> update = {}) const {
+    const Index stride = c.rows * c.cols;
+    Gemm(device, a, b, c, update, {count, stride, stride, stride});
+  }
+
+  const Device& device;
+  Index count;
+};
+
 MXOP_ON_EITHER_SIDE
 template <class Algebra, class T>
 MXOP_SHARED void Differentiate(const Algebra& algebra, const InvBackward<gpu, T>& job, Index item,
@@ -207,8 +221,8 @@ void Run(const InvBackward<gpu, T>& job, const Device& device) {
   const Index run = std::clamp<Index>(kProductBytes / (n * n * sizeof(T)), 1, matrices);
   T* products = CarveWorkspace(device, [&](Arena& arena) { return arena.Take<T>(run * n * n); });
   for (Index item = 0; item < matrices; item += run) {
-    const Repeat repeat{std::min(run, matrices - item), n * n, n * n, n * n};
-    Differentiate(DeviceAlgebra<T>{device, repeat}, job, item, RowMajor(products, n, n));
+    Differentiate(RepeatedProducts<T>{device, std::min(run, matrices - item)}, job, item,
+                  RowMajor(products, n, n));
   }
 }
 

@@ -40,31 +40,24 @@ void MultiplyDirectly(const ProductPlan<T>& plan, const Device& device) {
   });
 }
 
-// cuBLAS takes `repeat`, the fastest kept axis. The host walks the others.
-template <class T>
-void MultiplyWithBlas(const ProductPlan<T>& plan, Repeat repeat, const Device& device) {
-  const auto products = CarveWorkspace(
-      device, [&](Arena& arena) { return ProductByProduct<T>(arena, plan, repeat.count == 1); });
-  for (Index item = 0; item < ItemCount(plan.kept); item += repeat.count) {
-    products.Run(DeviceAlgebra<T>{device, repeat}, item);
-  }
-}
-
 template <class T>
 void Run(const BatchedProduct<gpu, T>& job, const Device& device) {
   const ProductPlan<T>& plan = *job.plan;
-  ProductPlan<T> for_blas = plan;
-  Repeat repeat;
+  // cuBLAS takes the fastest kept axis, or else stacks of terms. The host walks the rest.
+  ProductPlan<T> calls = plan;
   if (plan.kept.empty()) {
-    for_blas.StackInDepth();  // Or each term would be a call.
+    calls.StackInDepth();
   } else {
-    const BatchAxis axis = plan.kept.front();
-    repeat = {axis.size, axis.strides.left, axis.strides.right, axis.strides.target};
+    calls.repeated = {calls.kept, 0, plan.kept[0].size};
   }
   const double volume = 1.0 * plan.left.rows * plan.left.cols * plan.right.cols;
   if (std::cbrt(volume) > kLargestWithoutBlas &&
-      volume * repeat.count * for_blas.in_depth.height() >= kWorthABlasCall) {
-    return MultiplyWithBlas(for_blas, repeat, device);
+      volume * calls.repeated.size() * calls.in_depth.size() >= kWorthABlasCall) {
+    const auto products =
+        CarveWorkspace(device, [&](Arena& arena) { return Products<T>(arena, calls); });
+    for (Index item = 0; item < ItemCount(calls.kept); ++item)
+      products.Run(DeviceAlgebra<T>{device}, item);
+    return;
   }
   // A few elements with long sums, as in the gradient of a broadcast operand, get a block each.
   constexpr Index kLongSum = 4096, kEnoughThreads = 1 << 16;

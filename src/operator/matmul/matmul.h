@@ -19,7 +19,9 @@ struct ProductPlan {
   Matrix<T> left, right, target;
   Update<T> update;
   BatchAxes kept = {}, summed = {};
-  Stacks in_columns = {}, in_depth = {};  // Along the first kept and the first summed axis.
+  // Along the first summed axis: stacks in depth. Along the first kept one: either stacks in
+  // columns, or products that the GEMM repeats.
+  Groups in_depth = {}, in_columns = {}, repeated = {};
 
   // Takes the next slower batch axis. Where the strides allow, it becomes part of the matrices
   // themselves, since fewer and larger products are faster.
@@ -46,12 +48,14 @@ struct ProductPlan {
 
   // Each of these folds one more axis by copies, and returns whether that pays for any.
   bool StackInDepth() {
-    return Stack(summed, in_depth, left.cols, left.rows + right.cols, target,
-                 [](const BatchAxis&) { return true; });
+    in_depth = FindStacks(summed, left.cols, left.rows + right.cols, target.rows * target.cols,
+                          [](const Offsets&) { return true; });
+    return in_depth.size() > 1;
   }
   bool StackInColumns() {
-    return Stack(kept, in_columns, right.cols, left.rows + left.cols, left,
-                 [](const BatchAxis& axis) { return axis.strides.left == 0; });
+    in_columns =
+        FindStacks(kept, right.cols, left.rows + left.cols, left.rows * left.cols, SharesLeft);
+    return in_columns.size() > 1;
   }
 
  private:
@@ -75,100 +79,79 @@ struct ProductPlan {
     *first.matrix = longer[0], *second.matrix = longer[1];
     return true;
   }
-
-  template <class Suits>
-  static bool Stack(BatchAxes& axes, Stacks& stacks, Index cols, Index copied,
-                    const Matrix<T>& shared, Suits suits) {
-    for (std::size_t i = 0; cols > 0 && i < axes.size(); ++i) {
-      if (!suits(axes[i]) || !Stacks::Pay(axes[i], cols, copied, shared.rows * shared.cols))
-        continue;
-      stacks = Stacks(axes, i, cols, copied);
-      return true;
-    }
-    return false;
-  }
 };
 
-// Updates `target` with a sum of at least one term. Many terms are summed in runs, so that the
-// rounding error grows only with their number's root. add_term(term, into, update) computes one,
-// and `partial` is like the target, or without data if all terms are to make one run.
-template <class E, class T, class AddTerm, class Copy>
-void SumInRuns(Index terms, const Matrix<E>& target, Update<T> update, const Matrix<E>& partial,
-               const AddTerm& add_term, const Copy& copy) {
-  const Index run = partial.data == nullptr ? terms : static_cast<Index>(std::sqrt(terms));
-  for (Index first = 0; first < terms; first += run) {
-    for (Index term = first; term < std::min(terms, first + run); ++term) {
-      add_term(term, first == 0 ? target : partial,
-               Update<T>{term > first || (first == 0 && update.add), update.factor});
-    }
-    if (first > 0) copy(partial, target, Update<T>::Add());
-  }
-}
-
-// Room for the `partial` of that many terms.
-template <class E>
-Matrix<E> TakePartialSum(Arena& arena, Index terms, Index rows, Index cols) {
-  constexpr Index kLongestRun = 64;
-  return terms > kLongestRun ? RowMajor(arena.Take<E>(rows * cols), rows, cols) : Matrix<E>{};
-}
-
-// Computes a plan's targets a product at a time, on an algebra whose elements are scalars.
+// Computes a plan's targets on an algebra whose elements are scalars.
 template <class T>
-class ProductByProduct {
+class Products {
  public:
-  // Without `in_runs`, a product stands for several, whose partial sums would not fit.
-  ProductByProduct(Arena& arena, const ProductPlan<T>& plan, bool in_runs = true)
+  Products(Arena& arena, const ProductPlan<T>& plan)
       : plan_(plan),
-        left_(TakeStack(arena, plan.left, plan.in_depth.height())),
-        right_(TakeStack(arena, plan.right, plan.in_depth.height() * plan.in_columns.height())),
-        target_(TakeStack(arena, plan.target, plan.in_columns.height())),
-        partial_(TakePartialSum<T>(arena, in_runs ? ItemCount(plan.summed) : 1, plan.target.rows,
-                                   plan.target.cols * plan.in_columns.height())) {}
+        terms_(ItemCount(plan.summed)),
+        // The partial sums of repeated products would not fit.
+        run_(terms_ > kLongestRun && plan.repeated.size() == 1 ? std::sqrt(terms_) : terms_),
+        left_(TakeStack(arena, plan.left, plan.in_depth.size())),
+        right_(TakeStack(arena, plan.right, plan.in_depth.size() * plan.in_columns.size())),
+        target_(TakeStack(arena, plan.target, plan.in_columns.size())),
+        partial_(arena.Take<T>(
+            run_ < terms_ ? plan.target.rows * plan.target.cols * plan.in_columns.size() : 0)) {}
+
+  // More terms are summed in runs, so that the rounding error grows only with their number's root.
+  static constexpr Index kLongestRun = 64;
 
   // The whole of one kept item.
   template <class Algebra>
   void Run(const Algebra& algebra, Index item) const {
-    const Stacks& stacks = plan_.in_columns;
     const Matrix<T> target = plan_.target.Shifted(Locate(plan_.kept, item).target);
-    const Index terms = ItemCount(plan_.summed), height = stacks.HeightAt(item);
-    if (height == 1) return Sum(algebra, item, 0, terms, target, plan_.update);
-    Sum(algebra, item, 0, terms, RowMajor(target_, target.rows, target.cols * height), {});
+    const Index count = plan_.in_columns.SizeAt(item);
+    if (count == 1) return Sum(algebra, item, 0, terms_, target, plan_.update);
+    Sum(algebra, item, 0, terms_, RowMajor(target_, target.rows, target.cols * count), {});
     SideBySide(
-        target, stacks.strides().target, height, target_,
+        target, plan_.in_columns.strides().target, count, target_,
         [&](const auto& part, const auto& place) { algebra.Copy(place, part, plan_.update); });
   }
 
-  // Some of its terms.
+  // Its terms [begin, end), of which there is at least one.
   template <class Algebra>
-  void Sum(const Algebra& algebra, Index item, Index first, Index terms, const Matrix<T>& target,
+  void Sum(const Algebra& algebra, Index item, Index begin, Index end, const Matrix<T>& target,
            Update<T> update) const {
-    const Offsets start = Locate(plan_.kept, item);
-    const auto copy = [&](const auto&... arguments) { algebra.Copy(arguments...); };
-    const auto add_term = [&](Index term, const Matrix<T>& into, Update<T> how) {
-      const Offsets at = Locate(plan_.summed, first + term, start);
-      Matrix<T> left = plan_.left.Shifted(at.left), right = plan_.right.Shifted(at.right);
-      if (const Index height = plan_.in_depth.HeightAt(first + term); height > 1) {
-        const Offsets step = plan_.in_depth.strides();
-        left = SideBySide(left, step.left, height, left_, copy);
-        right = SideBySide(right.Transposed(), step.right, height, right_, copy).Transposed();
+    const Matrix<T> partial = RowMajor(partial_, target.rows, target.cols);
+    for (Index first = begin; first < end; first += run_) {
+      for (Index term = first; term < std::min(end, first + run_); ++term) {
+        Multiply(algebra, item, term, first == begin ? target : partial,
+                 {term > first || (first == begin && update.add), update.factor});
       }
-      if (const Index height = plan_.in_columns.HeightAt(item); height > 1) {
-        right = SideBySide(right, plan_.in_columns.strides().right, height, right_, copy);
-      }
-      algebra.Multiply(left, right, into, how);
-    };
-    SumInRuns(terms, target, update, RowMajor(partial_.data, target.rows, target.cols), add_term,
-              copy);
+      if (first > begin) algebra.Copy(partial, target, Update<T>::Add());
+    }
   }
 
  private:
-  static T* TakeStack(Arena& arena, const Matrix<T>& matrix, Index height) {
-    return arena.Take<T>(height > 1 ? matrix.rows * matrix.cols * height : 0);
+  static T* TakeStack(Arena& arena, const Matrix<T>& matrix, Index count) {
+    return arena.Take<T>(count > 1 ? matrix.rows * matrix.cols * count : 0);
   }
 
-  const ProductPlan<T>& plan_;  // At most one of its axes is stacked.
-  T *left_, *right_, *target_;
-  Matrix<T> partial_;
+  template <class Algebra>
+  void Multiply(const Algebra& algebra, Index item, Index term, const Matrix<T>& target,
+                Update<T> update) const {
+    const auto copy = [&](const auto& part, const auto& place) { algebra.Copy(part, place); };
+    const Offsets at = Locate(plan_.summed, term, Locate(plan_.kept, item));
+    Matrix<T> left = plan_.left.Shifted(at.left), right = plan_.right.Shifted(at.right);
+    if (const Index count = plan_.in_depth.SizeAt(term); count > 1) {
+      const Offsets step = plan_.in_depth.strides();
+      left = SideBySide(left, step.left, count, left_, copy);
+      right = SideBySide(right.Transposed(), step.right, count, right_, copy).Transposed();
+    }
+    if (const Index count = plan_.in_columns.SizeAt(item); count > 1) {
+      right = SideBySide(right, plan_.in_columns.strides().right, count, right_, copy);
+    }
+    const Offsets step = plan_.repeated.strides();
+    algebra.Multiply(left, right, target, update,
+                     {plan_.repeated.SizeAt(item), step.left, step.right, step.target});
+  }
+
+  const ProductPlan<T>& plan_;  // At most one of its axes has groups.
+  const Index terms_, run_;
+  T *left_, *right_, *target_, *partial_;
 };
 
 // The target is not empty, and no summed axis is.

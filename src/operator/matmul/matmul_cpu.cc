@@ -5,64 +5,16 @@ namespace mxop::MXOP_TARGET {
 namespace {
 
 template <class Algebra>
-class Multiplier;
-
-// For dense matrices.
-template <class T>
-class Multiplier<LaneAlgebra<T>> {
-  using Algebra = LaneAlgebra<T>;
-  using Lanes = Matrix<Vec<T>>;
+class Multiplier {
+  using T = typename Algebra::Scalar;
 
  public:
-  Multiplier(const ProductPlan<T>& plan, Algebra, Arena& arena)
-      : plan_(plan),
-        terms_(ItemCount(plan.summed)),
-        left_(StagingFor(plan.left, arena)),
-        right_(StagingFor(plan.right, arena)),
-        target_(StagingFor(plan.target, arena)),
-        partial_(TakePartialSum<Vec<T>>(arena, terms_, target_.rows, target_.cols)) {}
-
-  void operator()(Range items) const {
-    const LanePlaces<T> places(plan_.kept, items);
-    const auto add_term = [&](Index term, const Lanes& into, Update<T> update) {
-      const Offsets at = Locate(plan_.summed, term);
-      Algebra::Gather(plan_.left.data + at.left, places.left, left_);
-      Algebra::Gather(plan_.right.data + at.right, places.right, right_);
-      Algebra::Multiply(left_, right_, into, update);
-    };
-    SumInRuns(terms_, target_, Update<T>{false, plan_.update.factor}, partial_, add_term,
-              Algebra::Copy);
-    Algebra::Scatter(target_, plan_.target.data, places.target, items.size(), plan_.update.add);
-  }
-
- private:
-  // The elements keep their order in memory, and with it their strides.
-  static Lanes StagingFor(const Matrix<T>& matrix, Arena& arena) {
-    return {Algebra::Staging(arena, matrix.rows, matrix.cols).data, matrix.rows, matrix.cols,
-            matrix.row_stride, matrix.col_stride};
-  }
-
-  const ProductPlan<T>& plan_;
-  const Index terms_;
-  const Lanes left_, right_, target_, partial_;
-};
-
-template <class T>
-class Multiplier<BlockAlgebra<T>> {
- public:
-  Multiplier(const ProductPlan<T>& plan, BlockAlgebra<T> algebra, Arena& arena)
-      : plan_(plan),
-        algebra_(std::move(algebra)),
-        looks_ahead_(IsDense(plan) && plan.target.cols > kLargestSmall<T> ? ItemCount(plan.kept)
-                                                                          : 0),
-        products_(arena, plan) {}
-
-  static bool IsDense(const ProductPlan<T>& plan) {
-    return plan.left.IsDense() && plan.right.IsDense() && plan.target.IsDense();
-  }
+  Multiplier(const ProductPlan<T>& plan, Algebra algebra, Arena& arena)
+      : plan_(plan), algebra_(std::move(algebra)), products_(arena, plan) {}
 
   void operator()(Range item) const {
-    if (item.end < looks_ahead_) {
+    const bool dense = plan_.left.IsDense() && plan_.right.IsDense() && plan_.target.IsDense();
+    if (dense && plan_.repeated.size() == 1 && item.end < ItemCount(plan_.kept)) {
       const Offsets next = Locate(plan_.kept, item.end);
       algebra_.Expect({MemoryOf(plan_.right.Shifted(next.right)),
                        MemoryOf(plan_.left.Shifted(next.left)),
@@ -73,9 +25,8 @@ class Multiplier<BlockAlgebra<T>> {
 
  private:
   const ProductPlan<T>& plan_;
-  const BlockAlgebra<T> algebra_;
-  const Index looks_ahead_;  // Up to this item.
-  const ProductByProduct<T> products_;
+  const Algebra algebra_;
+  const Products<T> products_;
 };
 
 // For one small target with many terms, as in the gradient of a shared operand: each thread sums
@@ -84,7 +35,7 @@ template <class T>
 void ShareOutTerms(const ProductPlan<T>& plan, const Device& device, BatchSize size) {
   struct Worker {
     BlockAlgebra<T> algebra;
-    ProductByProduct<T> products;
+    Products<T> products;
     Matrix<T> sum;
   };
   const Index terms = ItemCount(plan.summed);
@@ -99,7 +50,7 @@ void ShareOutTerms(const ProductPlan<T>& plan, const Device& device, BatchSize s
   Parallel(threads, [&](int thread) {
     const Worker& own = workers[thread];
     const Range share = Share(terms, thread, threads);
-    own.products.Sum(own.algebra, 0, share.begin, share.size(), own.sum, {});
+    own.products.Sum(own.algebra, 0, share.begin, share.end, own.sum, {});
   });
   Update<T> update = plan.update;
   for (const Worker& worker : workers) {
@@ -114,19 +65,24 @@ void Run(const BatchedProduct<cpu, T>& job, const Device& device) {
   const auto stack_in_rows = [&] { return plan.Transpose(), plan.StackInColumns(); };
   const bool stacked = plan.StackInDepth() || plan.StackInColumns() || stack_in_rows();
   if (!stacked) plan.Transpose();
-
-  Index sizes[] = {plan.left.rows, plan.left.cols * plan.in_depth.height(),
-                   plan.right.cols * plan.in_columns.height()};
-  std::sort(std::begin(sizes), std::end(sizes));
+  const Index m = plan.left.rows, k = plan.left.cols, n = plan.right.cols;
   const Index terms = ItemCount(plan.summed);
-  BatchSize size{ItemCount(plan.kept), sizes[1], sizes[2]};
-  size.products = 1.0 * terms * (sizes[0] + 8) / (sizes[1] + 8);
-  if (size.matrices == 1 && terms > 1 && plan.in_columns.height() == 1 &&
-      plan.target.rows * plan.target.cols <= kLargestSharedSum) {
+  if (!stacked && !plan.kept.empty() && terms <= Products<T>::kLongestRun) {
+    plan.repeated = {plan.kept, 0, std::max<Index>(1, kElementsInRepeat / (m * k + k * n + m * n))};
+  }
+
+  Index sizes[] = {m, k * plan.in_depth.size(), n * plan.in_columns.size()};
+  std::sort(std::begin(sizes), std::end(sizes));
+  BatchSize size{ItemCount(plan.kept), sizes[1], std::max(sizes[2], Index{1})};
+  size.products =
+      1.0 * ItemCount(plan.summed) * plan.repeated.size() * (sizes[0] + 8) / (sizes[1] + 8);
+  // A small product costs about a vector for each row.
+  size.products *= std::max(1.0, 0.5 * kLanes<T> / size.cols);
+  if (size.matrices == 1 && terms > 1 && plan.in_columns.size() * plan.repeated.size() == 1 &&
+      m * n <= kLargestSharedSum) {
     return ShareOutTerms(plan, device, size);
   }
-  const bool fits_lanes = !stacked && Multiplier<BlockAlgebra<T>>::IsDense(plan);
-  RunBatch<Multiplier, T>(plan, device, size, fits_lanes ? kProductInLanes : kNeverInLanes);
+  RunBatchWith<Multiplier, BlockAlgebra<T>>(plan, device, size, kCollectNothing);
 }
 
 template <class T>

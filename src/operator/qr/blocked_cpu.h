@@ -17,7 +17,7 @@ class BlockFactoriser {
       : job_(job),
         algebra_(std::move(algebra)),
         m_(job.m()),
-        n_(job.n()),
+        n_(std::min(job.m(), job.n())),
         q_cols_(job.q.tensor.size(2)),
         leaf_count_(CountLeaves()),
         root_(arena, leaf_count_ == 0 ? m_ : (leaf_count_ + 1) * n_, n_),
@@ -33,7 +33,7 @@ class BlockFactoriser {
   }
 
   void operator()(Range item) const {
-    const Matrix<T> a = job_.A(item.begin);
+    const Matrix<T> a = job_.A(item.begin).Cols(0, n_);
     if (leaf_count_ > 0) CopyMatrix(a.Rows(0, n_), stack_.Rows(0, n_));
     ForEachLeaf([&](const Householder<T>& leaf, Range rows, const Matrix<T>& in_stack) {
       leaf.Factorise(RowsOf(a, rows));
@@ -45,13 +45,14 @@ class BlockFactoriser {
       signs_[j] = job_.positive && j < n_ ? std::copysign(T{1}, root.Beta(j)) : 1;
     }
     if (job_.r.wanted()) {
-      root.FormR(AsMatrix(job_.r.tensor, item.begin), job_.positive ? signs_ : nullptr,
+      root.FormR(AsMatrix(job_.r.tensor, item.begin).Cols(0, n_), job_.positive ? signs_ : nullptr,
                  job_.r.adds());
     }
+    const auto start_with_signs = [&](Index j, T* column) { column[j] = signs_[j]; };
+    if (job_.n() > n_) return FinishWide(root.FormQTransposed(n_, start_with_signs), item);
     if (!job_.q.wanted()) return;
 
     const Matrix<T> q = AsMatrix(job_.q.tensor, item.begin);
-    const auto start_with_signs = [&](Index j, T* column) { column[j] = signs_[j]; };
     if (leaf_count_ == 0) return root.FormQ(q, job_.q.adds(), start_with_signs);
     root.FormQ(stack_, false, start_with_signs);
     CopyMatrix(stack_.Rows(0, n_), q.Rows(0, n_), Update<T>::AddIf(job_.q.adds()));
@@ -67,6 +68,16 @@ class BlockFactoriser {
     BlockAlgebra<T> algebra;
     HouseholderScratch<T> scratch;
   };
+
+  // The columns beyond the square are neither transposed nor reflected: R has Q^T times them.
+  void FinishWide(const Matrix<T>& q_transposed, Range item) const {
+    algebra_.Put(q_transposed.Transposed(), job_.q, item);
+    if (!job_.r.wanted()) return;
+    const Index rest = job_.n() - n_;
+    algebra_.Multiply(q_transposed, job_.A(item.begin).Cols(n_, rest),
+                      AsMatrix(job_.r.tensor, item.begin).Cols(n_, rest),
+                      Update<T>::AddIf(job_.r.adds()));
+  }
 
   // None if a single one would hold the matrix.
   Index CountLeaves() const {
@@ -94,7 +105,8 @@ class BlockFactoriser {
 
   const QrForward<cpu, T>& job_;
   const BlockAlgebra<T> algebra_;
-  const Index m_, n_, q_cols_, leaf_count_;
+  const Index m_, n_;  // Of a wide matrix, the leading square.
+  const Index q_cols_, leaf_count_;
   const Reflectors<T> root_;  // Without leaves, the root is A.
   const HouseholderScratch<T> scratch_;
   const Matrix<T> stack_;  // The root, and afterwards its Q.

@@ -134,8 +134,8 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
   const bool leaves_span = has_q && q.rows > k;  // Whether the last term is there.
   const Matrix<E> coefficients = scratch.solved.Cols(0, k);
   const Matrix<E> u_inverse = scratch.solved.Cols(k, leaves_span ? k : 0);
-  // Columns before `end` of a triangle are zero from row `end` on. Four slices skip most zeros.
-  const Index slice = k < 2 * Algebra::kThinnestSlice ? k : RoundUp(k / 4, Algebra::kThinnestSlice);
+  // Columns before `end` of a triangle are zero from row `end` on. Eight slices skip most zeros.
+  const Index slice = k < 2 * Algebra::kThinnestSlice ? k : RoundUp(k / 8, Algebra::kThinnestSlice);
 
   const E* const scale = algebra.MayHold(IsExtreme<E>{r}) ? scratch.scale.data : nullptr;
   if (scale != nullptr) {

@@ -1,4 +1,4 @@
-// Blocked Householder QR of one matrix.
+// Blocked Householder QR of one matrix that is not wide.
 //
 // The work is done on the transpose, so that columns and reflectors are contiguous rows. A panel's
 // reflectors, the rows of V, are found one by one. Together they make H_1 ... H_b = I - V^T T V
@@ -13,12 +13,12 @@
 
 namespace mxop::MXOP_TARGET {
 
-// What is kept of an m x n matrix to form its Q.
+// What is kept of an m x n matrix, with m >= n, to form its Q.
 template <class T>
 struct Reflectors {
   Reflectors(Arena& arena, Index m, Index n)
       : m(m),
-        v(arena.TakeMatrix<T>(std::min(m, n), RoundUp(m, kLanes<T>))),
+        v(arena.TakeMatrix<T>(n, RoundUp(m, kLanes<T>))),
         t_transposed(arena.TakeMatrix<T>(v.rows, PanelWidth(v.rows))) {}
 
   // In whole vectors. A wider panel makes the products deeper and faster, but is itself done by one
@@ -34,7 +34,7 @@ template <class T>
 struct HouseholderScratch {
   HouseholderScratch(Arena& arena, Index m, Index cols)
       : columns(arena.TakeMatrix<T>(cols, RoundUp(m, kLanes<T>))),
-        dots(arena.TakeMatrix<T>(cols, Reflectors<T>::PanelWidth(std::min(m, cols)))),
+        dots(arena.TakeMatrix<T>(cols, Reflectors<T>::PanelWidth(cols))),
         weights(arena.TakeMatrix<T>(cols, dots.cols)),
         column_sizes(arena.Take<T>(cols)) {}
 
@@ -65,17 +65,9 @@ class Householder {
     for (Index j = 0; j < steps_; ++j) like_lapack |= IsNegativeZero(columns_(j, j));
     for (Index first = 0; first < steps_; first += panel_width_) {
       const Range panel = PanelAt(first);
-      // LAPACK's panels have 32 columns, and its last one up to 128.
-      const Index lapack_panel = first / 32 * 32;
-      const Index reach = !like_lapack                   ? panel.end
-                          : steps_ - lapack_panel <= 128 ? a.cols
-                                                         : lapack_panel + 32;
-      for (Index j = panel.begin; j < panel.end; ++j) {
-        FindReflector(j, panel);
-        like_lapack ? ReflectLikeLapack(j, panel, reach) : Reflect(j, panel, reach);
-      }
+      const Index reach = like_lapack ? FactoriseLikeLapack(panel) : FactorisePanel(panel);
       FormT(panel);
-      ReflectBlock(panel, {reach, a.cols}, TTransposed(panel).Transposed());
+      ReflectBlock(panel, {reach, steps_}, TTransposed(panel).Transposed());
     }
   }
 
@@ -97,19 +89,37 @@ class Householder {
     algebra_.Copy(transposed.Transposed(), r, Update<T>::AddIf(add));
   }
 
-  // Computes Q times an upper triangle, whose column j start(j, column) writes over zeros. Last
-  // panel first: a panel then meets only the columns from its own on.
+  // Computes Q times an upper triangle, whose column j start(j, column) writes over zeros.
   template <class Start>
   void FormQ(const Matrix<T>& q, bool add, const Start& start) const {
-    algebra_.Split(q.cols, 1, 0.25 * m_ * q.cols, [&](Range share, const auto&) {
+    if (steps_ > panel_width_ || q.cols > steps_) {
+      return algebra_.Copy(FormQTransposed(q.cols, start).Transposed(), q, Update<T>::AddIf(add));
+    }
+    // A single panel meets only the triangle, so its last product can write Q where it belongs.
+    const Index n = steps_;
+    const Matrix<T> triangle = columns_.Block(0, 0, n, n);
+    const Matrix<T> dots = dots_.Block(0, 0, n, n), weights = weights_.Block(0, 0, n, n);
+    Fill(triangle, T{0});
+    for (Index j = 0; j < n; ++j) start(j, triangle.Row(j));
+    algebra_.Multiply(v_.Cols(0, n), triangle.Transposed(), dots);
+    algebra_.Multiply(TTransposed({0, n}).Transposed(), dots, weights);
+    algebra_.Multiply(v_.Cols(0, m_).Transposed(), weights, q, Update<T>::AddIf(add).Negated());
+    algebra_.Copy(triangle.Transposed(), q.Rows(0, n), Update<T>::Add());
+  }
+
+  // The same in the scratch memory. Last panel first: a panel then meets only the columns from its
+  // own on.
+  template <class Start>
+  Matrix<T> FormQTransposed(Index cols, const Start& start) const {
+    algebra_.Split(cols, 1, 0.25 * m_ * cols, [&](Range share, const auto&) {
       Fill(RowsOf(columns_, share), T{0});
       for (Index j = share.begin; j < share.end; ++j) start(j, columns_.Row(j));
     });
     for (Index first = RoundUp(steps_, panel_width_) - panel_width_; first >= 0;
          first -= panel_width_) {
-      ReflectBlock(PanelAt(first), {first, q.cols}, TTransposed(PanelAt(first)));
+      ReflectBlock(PanelAt(first), {first, cols}, TTransposed(PanelAt(first)));
     }
-    algebra_.Copy(columns_.Block(0, 0, q.cols, m_).Transposed(), q, Update<T>::AddIf(add));
+    return columns_.Block(0, 0, cols, m_);
   }
 
  private:
@@ -145,38 +155,61 @@ class Householder {
     T* v = v_.Row(j) + start;
     const Mask<T> from_head = LaneIndices<T>() - static_cast<Bits<T>>(j - start);
     std::fill(v_.Row(j) + panel.begin, v, 0);
-    Store(v, from_head > 0 ? Load(column) : Vec<T>{});
-    PutScaled(v + kLanes<T>, column + kLanes<T>, T{1}, size - kLanes<T>);
+    const Vec<T> first = from_head > 0 ? Load(column) : Vec<T>{};
+    const T* const rest = column + kLanes<T>;
+    const Index rest_size = size - kLanes<T>;
 
-    const T largest_in_tail = LargestMagnitude(v, size);
+    const T largest_in_tail =
+        std::max(LargestMagnitude(rest, rest_size), Largest(Max(Abs(first), Vec<T>{})));
     const T scale = PowerOfTwoFor(std::max(largest_in_tail, std::abs(columns_(j, j))));
-    PutScaled(v, v, scale, size);
-    const T head = columns_(j, j) * scale, squares = LongDot(v, v, size);
+    const auto square = [scale](Vec<T> value) { return (value * scale) * (value * scale); };
+    const T head = columns_(j, j) * scale;
+    const T squares = Sum(square(first)) + LongSumOver<T>(rest_size, [=](Index i, Index) {
+                        return square(Load(rest + i));
+                      });
     const T length = std::copysign(std::sqrt(head * head + squares), head);
     const Reflector<T> reflector = MakeReflector(head, length, largest_in_tail + squares == 0);
-    PutScaled(v, v, reflector.tail_factor, size);
-    Store(v, from_head == 0 ? Splat<T>(1) : from_head > 0 ? Load(v) : Vec<T>{});
+    const T factor = reflector.tail_factor;
+    Store(v, from_head == 0 ? Splat<T>(1) : from_head > 0 ? first * scale * factor : Vec<T>{});
+    for (Index i = kLanes<T>; i < size; i += kLanes<T>)
+      Store(v + i, Load(column + i) * scale * factor);
     columns_(j, j) = reflector.beta / scale;
     t_transposed_(j, j - panel.begin) = reflector.tau;
   }
 
-  // Reflect, to just the elements that qr.h names.
-  void ReflectLikeLapack(Index j, Range panel, Index reach) const {
-    const T tau = t_transposed_(j, j - panel.begin), *v = &v_(j, j);
-    Index size = m_ - j;
-    while (v[size - 1] == 0) --size;
-    for (Index col = j + 1; tau != 0 && col < reach; ++col) {
-      AddScaled(&columns_(col, j), v, -tau * static_cast<T>(LongDot(v, &columns_(col, j), size)),
-                size);
+  // Both find a panel's reflectors, and return the end of the columns that they applied them to.
+
+  Index FactorisePanel(Range panel) const {
+    for (Index j = panel.begin; j < panel.end; ++j) {
+      FindReflector(j, panel);
+      Reflect(j, panel);
     }
+    return panel.end;
   }
 
-  // Applies reflector j to the later columns before `reach`.
-  void Reflect(Index j, Range panel, Index reach) const {
+  // Touches just the elements that qr.h names. LAPACK's panels have 32 columns, and its last one
+  // takes all the rest once 128 steps are left.
+  Index FactoriseLikeLapack(Range panel) const {
+    const Index first = panel.begin / 32 * 32, reach = steps_ - first <= 128 ? steps_ : first + 32;
+    for (Index j = panel.begin; j < panel.end; ++j) {
+      FindReflector(j, panel);
+      const T tau = t_transposed_(j, j - panel.begin), *v = &v_(j, j);
+      Index size = m_ - j;
+      while (v[size - 1] == 0) --size;
+      for (Index col = j + 1; tau != 0 && col < reach; ++col) {
+        T* const column = &columns_(col, j);
+        AddScaled(column, v, -tau * static_cast<T>(LongDot(v, column, size)), size);
+      }
+    }
+    return reach;
+  }
+
+  // Applies reflector j to the rest of its panel.
+  void Reflect(Index j, Range panel) const {
     const Index start = j / kLanes<T> * kLanes<T>, end = columns_.cols;
     const T* v = v_.Row(j);
     const T tau = t_transposed_(j, j - panel.begin);
-    InRegisterBlocks(j + 1, reach, [&](auto width, Index first) {
+    InRegisterBlocks(j + 1, panel.end, [&](auto width, Index first) {
       constexpr int kWidth = width;
       T* const block = columns_.Row(first);
       const Index stride = columns_.row_stride;

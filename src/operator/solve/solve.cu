@@ -30,12 +30,12 @@ void Run(const SolveSystems<gpu, T>& job, const Device& device) {
     return SolveInTeams(system, *job.axes, device);
   }
   BatchAxes axes = *job.axes;
-  const Stacks stacks = StackRightSides(system, axes);
+  const Groups stacks = StackRightSides(system, axes);
   const auto scratch = CarveWorkspace(device, [&](Arena& arena) {
-    return SystemScratch<T>(arena, system.m, system.n, system.k * stacks.height());
+    return SystemScratch<T>(arena, system.m, system.n, system.k * stacks.size());
   });
   for (Index item = 0; item < ItemCount(axes); ++item) {
-    SolveStack(DeviceAlgebra<T>{device}, system, Locate(axes, item), stacks.HeightAt(item),
+    SolveStack(DeviceAlgebra<T>{device}, system, Locate(axes, item), stacks.SizeAt(item),
                stacks.strides(), scratch);
   }
 }

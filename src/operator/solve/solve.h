@@ -131,7 +131,7 @@ struct SystemScratch {
   E *b_to_u, *c_to_x, *work;
 };
 
-// Moves the right sides of `height` systems that share their factors and lie `step` apart into a
+// Moves the right sides of systems that share their factors and lie `step` apart into a
 // buffer, or their solutions out of it.
 template <class Algebra, class T>
 struct StackMover {
@@ -148,34 +148,36 @@ struct StackMover {
 MXOP_ON_EITHER_SIDE
 template <class Algebra, class T>
 MXOP_SHARED void SolveStack(const Algebra& algebra, const System<T>& system, Offsets at,
-                            Index height, Offsets step, const SystemScratch<T>& scratch) {
+                            Index count, Offsets step, const SystemScratch<T>& scratch) {
   const Index m = system.m, n = system.n, k = system.k;
   const auto move = [&](T* batch, Index rows, T* buffer, bool outwards, bool add = false) {
-    if (batch == nullptr) return;
-    const Index item = outwards ? at.target : at.right,
-                stride = outwards ? step.target : step.right;
-    SideBySide(RowMajor(batch + item * rows * k, rows, k), stride * rows * k, height, buffer,
+    const Index item = outwards ? at.target : at.right;
+    if (batch == nullptr || batch + item * rows * k == buffer) return;
+    SideBySide(RowMajor(batch + item * rows * k, rows, k),
+               (outwards ? step.target : step.right) * rows * k, count, buffer,
                StackMover<Algebra, T>{algebra, outwards, add});
   };
-  move(system.b, m, scratch.b_to_u, false);
-  move(system.c, n, scratch.c_to_x, false);
+  // A single solution is computed where it belongs.
+  T* const b_to_u =
+      count == 1 && system.u != nullptr ? system.u + at.target * m * k : scratch.b_to_u;
+  T* const c_to_x = count == 1 && system.x != nullptr && !system.adds_to_x
+                        ? system.x + at.target * n * k
+                        : scratch.c_to_x;
+  move(system.b, m, b_to_u, false);
+  move(system.c, n, c_to_x, false);
   SolveInPlace(algebra, system, system.First(at.left), system.Second(at.left),
-               RowMajor(scratch.b_to_u, m, k * height), RowMajor(scratch.c_to_x, n, k * height),
-               RowMajor(scratch.work, m < n ? m : n, k * height));
-  move(system.u, m, scratch.b_to_u, true);
-  move(system.x, n, scratch.c_to_x, true, system.adds_to_x);
+               RowMajor(b_to_u, m, k * count), RowMajor(c_to_x, n, k * count),
+               RowMajor(scratch.work, m < n ? m : n, k * count));
+  move(system.u, m, b_to_u, true);
+  move(system.x, n, c_to_x, true, system.adds_to_x);
 }
 
 // Stacks the right sides along an axis where the factors are shared, if that pays.
 template <class T>
-Stacks StackRightSides(const System<T>& system, BatchAxes& axes) {
-  // They are copied in any case, so stacking them costs nothing more.
-  for (std::size_t i = 0; i < axes.size(); ++i) {
-    if (axes[i].strides.left == 0 && Stacks::Pay(axes[i], system.k, 0, 0)) {
-      return {axes, i, system.k, system.m + system.n};
-    }
-  }
-  return {};
+Groups StackRightSides(const System<T>& system, BatchAxes& axes) {
+  // They are copied in any case, so that stacking them costs nothing more.
+  const Index copied = system.m + system.n;
+  return FindStacks(axes, system.k, copied, system.k * copied, SharesLeft);
 }
 
 }  // namespace mxop

@@ -8,7 +8,7 @@ template <class T>
 struct Plan {
   System<T> system;
   BatchAxes axes;
-  Stacks stacks;
+  Groups stacks;
 };
 
 template <class Algebra>
@@ -63,11 +63,11 @@ class Solver<BlockAlgebra<T>> {
   Solver(const Plan<T>& plan, BlockAlgebra<T> algebra, Arena& arena)
       : plan_(plan),
         algebra_(std::move(algebra)),
-        scratch_(arena, plan.system.m, plan.system.n, plan.system.k * plan.stacks.height()) {}
+        scratch_(arena, plan.system.m, plan.system.n, plan.system.k * plan.stacks.size()) {}
 
   void operator()(Range item) const {
     SolveStack(algebra_, plan_.system, Locate(plan_.axes, item.begin),
-               plan_.stacks.HeightAt(item.begin), plan_.stacks.strides(), scratch_);
+               plan_.stacks.SizeAt(item.begin), plan_.stacks.strides(), scratch_);
   }
 
  private:
@@ -81,10 +81,11 @@ void Run(const SolveSystems<cpu, T>& job, const Device& device) {
   Plan<T> plan{job.system, *job.axes, {}};
   plan.stacks = StackRightSides(plan.system, plan.axes);
   const auto [shorter, longer] = std::minmax(job.system.m, job.system.n);
-  const Index cols = job.system.k * plan.stacks.height();
+  const Index cols = job.system.k * plan.stacks.size();
   BatchSize size{ItemCount(plan.axes), longer, std::max(shorter, cols)};
   size.products = (std::min(shorter, cols) + 8.0) / (std::min(size.rows, size.cols) + 8);
-  RunBatch<Solver, T>(plan, device, size, plan.stacks.height() > 1 ? kNeverInLanes : kSolveInLanes);
+  size.products *= 2;  // Two triangles, or Q twice.
+  RunBatch<Solver, T>(plan, device, size, plan.stacks.size() > 1 ? kNeverInLanes : kSolveInLanes);
 }
 
 template <class T>
