@@ -21,9 +21,9 @@ struct PerType {
 // On the CPU, matrices up to these sides go one to a SIMD lane, and larger ones in blocks.
 inline constexpr PerType kQrInLanes{44, 44};
 inline constexpr PerType kQrGradientInLanes{32, 24};
-inline constexpr PerType kLuInLanes{24, 18};
+inline constexpr PerType kLuInLanes{40, 28};
 inline constexpr PerType kInverseGradientInLanes{15, 11};
-inline constexpr PerType kSolveInLanes{24, 18};
+inline constexpr PerType kSolveInLanes{40, 24};
 
 // On the CPU, a right operand of at most this many rows and columns stays in short vectors. Else
 // one of at most this many rows is added up row by row.

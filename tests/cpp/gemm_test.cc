@@ -29,7 +29,8 @@ void CheckProduct(Index rows, Index cols, Index depth, std::mt19937& random) {
   const auto coin = [&] { return random() % 2 == 0; };
   const OwnedMatrix<T> a(rows, depth, coin(), random), b(depth, cols, coin(), random);
   const OwnedMatrix<T> c(rows, cols, coin(), random);
-  const Update<T> update{coin(), coin() ? T{1} : T{-2}};
+  const Update<T> update = random() % 5 == 0 ? Update<T>::SubtractTermByTerm()
+                                             : Update<T>{coin(), coin() ? T{1} : T{-2}};
   const int threads = 1 + random() % 6;
 
   std::vector<T> expected = c.storage;
@@ -77,6 +78,19 @@ void SizesAroundTheCacheBlocks() {
   }
 }
 MXOP_TEST(SizesAroundTheCacheBlocks);
+
+template <class T>
+void ThinAndSmallShapes() {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const Index longest = trial % 20 == 0 ? 5000 : 70;
+    Index shape[] = {1 + Index(random() % 9), 1 + Index(random() % 17),
+                     1 + Index(random() % longest)};
+    std::shuffle(std::begin(shape), std::end(shape), random);
+    CheckProduct<T>(shape[0], shape[1], shape[2], random);
+  }
+}
+MXOP_TEST(ThinAndSmallShapes);
 
 }  // namespace
 }  // namespace mxop::MXOP_TARGET

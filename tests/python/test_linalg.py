@@ -137,6 +137,24 @@ def test_matmul_by_4_by_4_matrices(rows, dtype):
         check_example(matmul.RECORD, matmul.example(a, b), dtype)
 
 
+@each_dtype
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(3, 3, 1), (3, 3, 3), (1, 1, 2), (20, 33, 1), (33, 20, 5)]
+)
+def test_matmul_with_a_shared_operand(m, k, n, dtype):
+    """The batch is folded by strides or by copies, and the last stack of copies is a short one."""
+    flag_sets = itertools.product(["", "transa"], ["", "transb"], ["", "transout"])
+    for flags, request in zip(flag_sets, itertools.cycle(["write", "add", "add"])):
+        for rows, cols, left, right in [
+            (m, n, (), (497,)),
+            (n, m, (9, 2), (2,)),
+            (m, n, (2, 1), (9,)),
+        ]:
+            a, b = (k, rows) if flags[0] else (rows, k), (cols, k) if flags[1] else (k, cols)
+            example = matmul.example((*left, *a), (*right, *b), *filter(None, flags))
+            check_example(matmul.RECORD, example, dtype, request)
+
+
 @pytest.mark.parametrize("request_", ["write", "add"])
 @pytest.mark.parametrize(("terms", "side"), [(100_000, 2), (70, 52)])
 def test_gradient_of_a_broadcast_operand_does_not_drift(terms, side, request_):

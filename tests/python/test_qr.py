@@ -214,3 +214,35 @@ def test_bad_value_stays_in_its_matrix(seed, shape, poison):
     for got, expected in zip(checks.evaluate(mxop_ext.qr, [a]), clean):
         assert np.isnan(got[0]).any()
         np.testing.assert_array_equal(got[1:], expected[1:])
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "shape", [(40, 3, 3), (9, 8, 6), (9, 6, 8), (3, 50, 50), (2, 90, 70)], ids=str
+)
+def test_signs_of_permutations_with_negative_zeros(seed, shape, dtype):
+    rng, (batch, m, n) = np.random.default_rng(seed), shape
+    a = np.stack([np.eye(max(m, n))[rng.permutation(max(m, n))][:m, :n] for _ in range(batch)])
+    for signed in (-a, a * rng.choice([-1, 1], shape)):
+        for got, expected in zip(
+            checks.evaluate(mxop_ext.qr, [signed.astype(dtype)]), reference(signed)
+        ):
+            checks.assert_close(got, expected, RECORD.epsilons)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(9000, 5), (2, 2500, 16), (1400, 41)], ids=str)
+def test_very_tall_matrix_has_lapacks_signs_at_any_rank_and_scale(seed, shape, dtype):
+    rng = np.random.default_rng(seed)
+    a = well_conditioned(rng, shape)
+    # So that no head is zero to rounding.
+    a[..., : shape[-1], :] += np.diag(rng.choice([-0.5, 0.5], shape[-1]))
+    for options, request in [({}, "write"), ({"positive": True}, "add"), ({"mode": "r"}, "write")]:
+        checks.check(RECORD, [a.astype(dtype)], options, requests=[request])
+    for got, expected in zip(assert_factorises(np.triu(a).astype(dtype)), reference(np.triu(a))):
+        checks.assert_close(got, expected, RECORD.epsilons)
+    a[..., 1], a[..., 3] = 0, a[..., 2]
+    info = np.finfo(dtype)
+    assert_factorises(
+        (a * 2.0 ** rng.integers(info.minexp, info.maxexp - 8, shape[-1])).astype(dtype)
+    )

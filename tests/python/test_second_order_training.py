@@ -11,6 +11,7 @@ from mxnet import autograd, nd
 from mxnet.autograd import grad as imported_before_the_patch
 from mxnet.gluon import nn
 
+import checks
 import modes
 import mxop_ext
 from mxop_ext import batch_l2_norm_squared, gluon
@@ -111,7 +112,9 @@ def _ours_among_stock_layers():
     def linear_algebra(F, x):
         matrix = F.tanh(x.reshape((0, 2, 2)))
         gram = mxop_ext.matmul(matrix, matrix, transb=True)
-        return mxop_ext.matmul(mxop_ext.inv(F.exp(gram)), mxop_ext.qr(matrix)[1]) * gram
+        product = mxop_ext.matmul(mxop_ext.inv(F.exp(gram)), mxop_ext.qr(matrix)[1]) * gram
+        fitted = mxop_ext.lstsq(F.concat(gram, F.cos(matrix), dim=2), product)
+        return F.concat(mxop_ext.solve(F.exp(gram), product), fitted, dim=1)
 
     return [
         nn.Conv2D(2, 3, strides=2),
@@ -358,6 +361,25 @@ def test_third_order():
     y.backward()
     values = x.asnumpy()
     assert_near(x.grad.asnumpy(), -3 * np.sin(values) - values * np.cos(values), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(mxop_ext.solve, (2, 2)), (mxop_ext.lstsq, (3, 2)), (mxop_ext.lstsq, (2, 3))],
+)
+def test_third_order_of_linear_systems(function, shape):
+    def derivative(value, order):
+        a = variable(value)
+        with autograd.record():
+            y = nd.sin(function(a, nd.cos(a).sum(axis=1)))
+            for _ in range(order - 1):
+                [y] = autograd.grad(y, [a], create_graph=True)
+        y.backward()
+        return a.grad.asnumpy()
+
+    a = np.eye(*shape) + np.random.default_rng(0).uniform(-0.3, 0.3, shape)
+    differences = checks.central_differences(lambda arrays: derivative(*arrays, 2).sum(), [a], 0)
+    checks.assert_matches_differences(derivative(a, 3), differences)
 
 
 def test_a_copy_to_another_device_is_passed():

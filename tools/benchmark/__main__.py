@@ -12,6 +12,7 @@ import mxop_ext
 from . import jobs, report
 from .jobs import Case
 from .measure import Arena, Machine, Row, measure_machine
+from .random_shapes import random_cases
 
 _DOCS = Path(__file__).parents[2] / "docs"
 _PARTS = {
@@ -74,20 +75,23 @@ def main() -> None:
     part = parser.add_mutually_exclusive_group()
     for name, meaning in [
         ("sweep", "square sizes instead of the table"),
+        ("shapes", "random shapes for the linear algebra"),
         ("variants", "the loss's options"),
         ("sampled", "the sampled gradient and Partial FC"),
         ("second-order", "a critic with a gradient penalty"),
     ]:
         part.add_argument(f"--{name}", dest="part", action="store_const", const=name, help=meaning)
     parser.add_argument("--only", metavar="REGEX", help="run these rows and leave the docs alone")
+    parser.add_argument("--seed", type=int, default=0, help="of --shapes; only 0 rewrites the docs")
     parser.add_argument("--threads", type=int, default=min(2, len(cpus)))
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
     args = parser.parse_args()
     if not 1 <= args.threads <= len(cpus) or args.rounds < 1:
         parser.error(f"--threads must be between 1 and {len(cpus)}, and --rounds at least 1")
     capped = bool(os.environ.get("MXOP_MAX_ISA"))
-    publishes = args.only is None and not capped
-    everything = _PARTS.get(args.part) or jobs.TABLE + ([] if capped else jobs.ALONE)
+    publishes = args.only is None and args.seed == 0 and not capped
+    parts = {**_PARTS, "shapes": random_cases(args.seed)}
+    everything = parts.get(args.part) or jobs.TABLE + ([] if capped else jobs.ALONE)
     cases = [case for case in everything if re.search(args.only or "", case.title)]
     if not cases:
         parser.error(f"--only {args.only} matches no row")
@@ -102,6 +106,8 @@ def main() -> None:
         sections = {"sweep": report.sweep_table(rows)}
         if publishes:
             report.draw_sweep(rows, _DOCS / "sweep.png")
+    elif args.part == "shapes":
+        sections = {"shapes": report.shapes_table(_run_sweep(arena, cases, args.rounds))}
     elif args.part:
         sections = {args.part: _TABLES[args.part](_run_variants(arena, cases, args.rounds))}
     else:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from .measure import BLAS, CHUNKED, OURS, PEERS, PLAIN, Machine, Row, Timing
 
 _COLUMNS = ["Job", OURS, *PEERS, "Ratio", "Of the limit", "Extra MiB (best peer)"]
+_CLIFF = 0.9
 _ERRORS = ["Error: loss", "data's gradient", "weight's gradient"]
 
 
@@ -159,6 +160,23 @@ def sweep_table(rows: list[Row]) -> str:
         extremes = [f"{curve[n]:.2f} at {n}" for n in (sides[0], sides[-1])]
         lines.append(_line([" ".join(key), *extremes]))
     return "\n".join(lines)
+
+
+def shapes_table(rows: list[Row]) -> str:
+    """Returns the range of each job's ratios, and the shapes of its lowest."""
+    jobs: dict[str, list[tuple[float, str]]] = {}
+    for row in rows:
+        assert row.ratio
+        jobs.setdefault(row.case.job, []).append((row.ratio, f"{row.case.title} {row.case.dtype}"))
+
+    def cells(job: str) -> list[str]:
+        ratios, (lowest, title) = [ratio for ratio, _ in jobs[job]], min(jobs[job])
+        counts = [str(len(ratios)), str(sum(ratio < _CLIFF for ratio in ratios))]
+        figures = [f"{ratio:.2f}" for ratio in (max(ratios), np.median(ratios), lowest)]
+        return [job, *counts, *figures, title.removeprefix(job).strip()]
+
+    columns = ["Job", "Cases", f"Below {_CLIFF}", "Highest ratio", "Median", "Lowest", "at"]
+    return _table(columns, map(cells, jobs))
 
 
 def draw_sweep(rows: list[Row], path: Path) -> None:

@@ -19,6 +19,8 @@ _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     "topk": ("_mxop_top_classes", {"k": TOP_K}),
     "qr": ("mxop_qr", {}),
     "inv": ("mxop_inv", {}),
+    "solve": ("mxop_solve", {}),
+    "lstsq": ("mxop_lstsq", {}),
     "matmul": ("mxop_matmul", {}),
     "norm": ("mxop_batch_l2_norm_squared", {}),
 }
@@ -77,7 +79,8 @@ def report(library: Library, emulated: bool) -> bool:
     print("| Job | mxop_ext ms | PyTorch ms | Ratio |\n|---|--:|--:|--:|")
     for case in (case for case in TABLE if case.job in _OPERATORS):
         if emulated:
-            case = dataclasses.replace(case, shape=tuple(min(size, 12) for size in case.shape))
+            shape, right = (tuple(min(n, 12) for n in sizes) for sizes in (case.shape, case.right))
+            case = dataclasses.replace(case, shape=shape, right=right)
         ours, theirs, agree = _compare(library, case, device)
         all_agree &= agree
         ratio = f"{theirs / ours:.2f}" if agree else "RESULTS DIFFER"

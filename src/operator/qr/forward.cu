@@ -69,12 +69,27 @@ struct Householder {
     team.Sync();
   }
 
+  // Within the rows of reflector j.
+  template <class Team>
+  __device__ Index EndOfNonzeroColumns(const Team& team, Index j, Index reach) const {
+    Index end = 0;
+    SpreadMatrix(team, reach - j - 1, ends[j] - j, [&](Index col, Index i) {
+      if (columns(j + 1 + col, j + i) != 0) end = j + 2 + col;
+    });
+    end = Max(team, end);
+    team.Sync();  // All have read the columns.
+    return end;
+  }
+
   // Finds reflectors [first, end), and applies them to the columns before `reach`.
   template <class Team>
   __device__ void Factorise(const Team& team, Index first, Index end, Index reach) const {
+    int like_lapack = 0;
+    Spread(team, first, end, [&](Index j) { like_lapack |= IsNegativeZero(columns(j, j)); });
+    like_lapack = Max(team, like_lapack);
     for (Index j = first; j < end; ++j) {
       FindReflector(team, j);
-      SpreadOverParts(team, j + 1, reach,
+      SpreadOverParts(team, j + 1, like_lapack ? EndOfNonzeroColumns(team, j, reach) : reach,
                       [&](auto part, Index col) { Reflect(part, j, columns.Row(col)); });
       team.Sync();
     }

@@ -196,7 +196,11 @@ class Householder {
       const T tau = t_transposed_(j, j - panel.begin), *v = &v_(j, j);
       Index size = m_ - j;
       while (v[size - 1] == 0) --size;
-      for (Index col = j + 1; tau != 0 && col < reach; ++col) {
+      Index end = tau == 0 ? j : reach;
+      while (end > j + 1 &&
+             std::count(&columns_(end - 1, j), &columns_(end - 1, j) + size, 0) == size)
+        --end;
+      for (Index col = j + 1; col < end; ++col) {
         T* const column = &columns_(col, j);
         AddScaled(column, v, -tau * static_cast<T>(LongDot(v, column, size)), size);
       }

@@ -74,17 +74,28 @@ class LaneFactoriser {
     tau_[j] = reflector.tau;
   }
 
+  // The ends of the rows and of the columns that LAPACK's reflector j touches: see qr.h.
+  struct Reach {
+    V rows, cols;
+  };
+  Reach ReachOf(Index j) const {
+    V rows = Splat<T>(j + 1), cols{};
+    for (Index i = j + 1; i < a_.rows; ++i) rows = a_(i, j) != 0 ? Splat<T>(i + 1) : rows;
+    for (Index col = j + 1; col < a_.cols; ++col) {
+      for (Index i = j; i < a_.rows; ++i) {
+        cols = (a_(i, col) != 0) & (static_cast<T>(i) < rows) ? Splat<T>(col + 1) : cols;
+      }
+    }
+    return {tau_[j] != 0 ? rows : V{}, cols};
+  }
+
   // Applies reflector j to the columns of `target` from `first_col` on.
   template <bool kLikeLapack>
   void Reflect(Index j, const Matrix<V>& target, Index first_col) const {
-    V end{};  // Of the rows that LAPACK touches.
-    for (Index i = j + 1; kLikeLapack && i < target.rows; ++i)
-      end = a_(i, j) != 0 ? Splat<T>(i + 1) : end;
-    if (kLikeLapack) end = tau_[j] != 0 ? Max(end, Splat<T>(j + 1)) : end;
+    const Reach reach = kLikeLapack ? ReachOf(j) : Reach{};
     const auto subtract = [&](Index i, Index col, V amount) MXOP_INLINE_LAMBDA {
-      V& element = target.Row(i)[col];
-      element =
-          kLikeLapack ? (static_cast<T>(i) < end ? element - amount : element) : element - amount;
+      const Mask<T> touched = (static_cast<T>(i) < reach.rows) & (static_cast<T>(col) < reach.cols);
+      target.Row(i)[col] -= kLikeLapack ? (touched ? amount : V{}) : amount;
     };
     InRegisterBlocks(first_col, target.cols, [&](auto width, Index col) {
       constexpr int kWidth = width;

@@ -42,10 +42,10 @@ struct BandMask {
   }
 };
 
-// A head of -0 gives beta another sign than one of +0, and a zero's sign changes when zero is
+// A head of -0 gives beta another sign than one of +0, and a zero's sign can change when zero is
 // subtracted from it. So where A's diagonal has a -0, the kernels touch just the elements that
-// LAPACK touches: a reflector ends at its last element that is not zero, and is skipped if tau is.
-// Its dot products start from +0.
+// LAPACK touches. A reflector is skipped if tau is zero. It ends at its last row that is not zero,
+// and at the last column that is not zero in those rows. Its dot products start from +0.
 template <class E>
 MXOP_SHARED auto IsNegativeZero(E value) {
   return (value == 0) & (1 / value < 0);

@@ -52,6 +52,8 @@ RECORD = Record(
         example((300, 70), (290, 300), "transa", "transb", large=True),
         example((40, 30, 20), (20, 50), large=True),
         example((2, 3), (65, 3, 70), large=True),
+        example((40, 30), (700, 30, 3), large=True),
+        example((40, 30), (700, 30, 1), large=True),
     ],
     empty_examples=[
         example((0, 3), (3, 2)),

@@ -70,6 +70,7 @@ RECORD = Record(
         example(5, 83, 50, large=True, mode="r"),
         example(201, 333, large=True, positive=True),
         example(1001, 70, large=True),
+        example(3001, 12, large=True, positive=True),
     ],
     empty_examples=[
         example(0, 0),
