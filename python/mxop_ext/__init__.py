@@ -34,11 +34,10 @@ __all__ = [
     "distributed",
     "gluon",
     "inv",
-    "lstsq",
-    "solve",
     "l_softmax",
     "library_path",
     "load_checkpoint",
+    "lstsq",
     "margin_softmax_loss",
     "matmul",
     "patch_np_linalg",
@@ -46,4 +45,5 @@ __all__ = [
     "qr",
     "runtime_info",
     "save_checkpoint",
+    "solve",
 ]

@@ -166,6 +166,17 @@ def test_gradient_of_a_broadcast_operand_does_not_drift(terms, side, request_):
     checks.assert_close(got, total, max(terms**0.5 / 2, matmul.RECORD.epsilons))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("flags", [(), ("transa",), ("transb",), ("transa", "transb")], ids=str)
+def test_very_deep_product_does_not_drift(flags):
+    """Equal terms round the same way."""
+    depth = 2_000_000
+    a = np.ones((depth, 2) if "transa" in flags else (2, depth), "float32")
+    b = np.full((2, depth) if "transb" in flags else (depth, 2), 0.1, "float32")
+    [got] = checks.evaluate(mxop_ext.matmul, [a, b], **dict.fromkeys(flags, True))
+    checks.assert_close(got, np.full((2, 2), depth * float(b[0, 0])), 2 * matmul.RECORD.epsilons)
+
+
 def test_two_outputs_may_not_share_memory():
     both = mx.nd.ones((2, 2))
     mx.nd.mxop_qr(mx.nd.eye(2), out=[both, both])

@@ -367,11 +367,12 @@ def test_third_order():
     ("function", "shape"),
     [(mxop_ext.solve, (2, 2)), (mxop_ext.lstsq, (3, 2)), (mxop_ext.lstsq, (2, 3))],
 )
-def test_third_order_of_linear_systems(function, shape):
+@pytest.mark.parametrize("scale", [1, 1e9])
+def test_third_order_of_linear_systems(function, shape, scale):
     def derivative(value, order):
         a = variable(value)
         with autograd.record():
-            y = nd.sin(function(a, nd.cos(a).sum(axis=1)))
+            y = nd.sin(function(scale * a, scale * nd.cos(a).sum(axis=1)))
             for _ in range(order - 1):
                 [y] = autograd.grad(y, [a], create_graph=True)
         y.backward()

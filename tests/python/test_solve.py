@@ -139,6 +139,30 @@ def test_rcond_is_the_limit(wide, dtype):
     assert [is_accepted(smallest, rcond=0) for smallest in (0, 1e-30)] == [False, True]
 
 
+@each_dtype
+@pytest.mark.parametrize("factor", [1e-3, 12, 1000])
+def test_column_in_another_unit_is_dependent(factor, dtype):
+    column = np.random.default_rng(0).integers(1, 100, (200, 10, 1))
+    a = np.concatenate([column, factor * column], axis=2).astype(dtype)
+    for matrices in (a, transposed(a)):
+        [x] = checks.evaluate(mxop_ext.lstsq, [matrices, matrices[0, :, 0]], check=False)
+        assert np.isnan(x).all()
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(9, 6, 4), (9, 4, 6), (3, 70, 50), (3, 50, 70)], ids=str)
+def test_lstsq_at_extreme_scales(shape, dtype):
+    """Scaling a and b by s leaves x alone, and divides the gradients by s."""
+    rng, large = np.random.default_rng(0), 2.0 ** (0.75 * np.finfo(dtype).maxexp)
+    a, b = full_rank(rng, shape), rng.standard_normal((*shape[:2], 2))
+    x_grad = rng.standard_normal((shape[0], shape[2], 2))
+    s = np.resize([large, 1, 1 / large], (len(a), 1, 1)).astype(dtype)
+    x, *grads = _run(mxop_ext.lstsq, *(array.astype(dtype) for array in (s * a, s * b, x_grad)))
+    expected = LSTSQ.reference(a, b) + LSTSQ.reference_gradients([x_grad], a, b)
+    for got, value in zip([x, *(s * grad for grad in grads)], expected):
+        checks.assert_close(got, value, LSTSQ.epsilons)
+
+
 def test_lstsq_does_not_hide_an_overflow():
     a = np.full((4, 1), 3e38, "float32")
     assert np.isnan(checks.evaluate(mxop_ext.lstsq, [a, np.ones(4, "float32")])[0]).all()

@@ -49,16 +49,15 @@ def _draw(rng: np.random.Generator, job: str) -> tuple[Case, int]:
     a = (*a_batch, *((k, m) if "transa" in flags else (m, k)))
     b = (*b_batch, *((n, k) if "transb" in flags else (k, n)))
     if rng.random() < 0.15:
-        a, b, flags = (
-            *(((k,), (*batch, k, n)) if rng.random() < 0.5 else ((*batch, m, k), (k,))),
-            (),
-        )
+        a, b = ((k,), (*batch, k, n)) if rng.random() < 0.5 else ((*batch, m, k), (k,))
+        flags = ()
     return Case(job, a, dtype, right=b, flags=flags), expanded
 
 
 def random_cases(seed: int) -> list[Case]:
     """Returns the same cases for the same seed."""
-    rng, cases = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    cases: list[Case] = []
     for job, count in _CASES.items():
         wanted = len(cases) + count
         while len(cases) < wanted:

@@ -61,7 +61,9 @@ _JOBS: dict[str, dict[str, Callable[..., Any]]] = {
         "inv": lambda _, a: mxop_ext.inv(a),
         "solve": lambda _, a, b: mxop_ext.solve(a, b),
         "lstsq": lambda _, a, b: mxop_ext.lstsq(a, b),
-        "matmul": lambda case, a, b: mxop_ext.matmul(a, b, **dict.fromkeys(case.flags, True)),
+        "matmul": lambda case, a, b: mxop_ext.matmul(
+            a, b, transa="transa" in case.flags, transb="transb" in case.flags
+        ),
         "norm": lambda _, x: mxop_ext.batch_l2_norm_squared(x),
     },
     "MXNet": {

@@ -16,6 +16,8 @@ namespace {
 
 // A strip of the left operand, kTileRows x kDepthBlock, stays in L1 beside one streaming panel.
 constexpr Index kDepthBlock = 256;
+// A deeper sum for a small result is cut into runs.
+constexpr Index kLongestRun = 8 * kDepthBlock;
 template <class T>
 constexpr Index kColBlock = kRightBlockBytes / (kDepthBlock * sizeof(T));
 // Rows of a column-major left operand that are copied at once: three cache lines of floats.
@@ -157,34 +159,9 @@ __attribute__((noinline)) void Repeated(Matrix<T> a, Matrix<T> b, Matrix<T> c, R
   }
 }
 
-}  // namespace
-
 template <class T>
-Panels<T> Pack(const Matrix<T>& matrix, T* buffer) {
-  if (matrix.rows > 0)
-    (matrix.col_stride == 1 ? PackRowMajor<T> : PackColumnMajor<T>)(matrix, buffer);
-  return {buffer, matrix.rows, matrix.cols, kPanelWidth<T>, matrix.rows * kPanelWidth<T>};
-}
-
-template <class T>
-void Multiply(const Matrix<T>& a, const Panels<T>& b, const Matrix<T>& c, Update<T> update,
-              const Lookahead& lookahead) {
-  MultiplyInTiles(a, b, c, update, lookahead);
-}
-
-template <class T>
-GemmScratch<T>::GemmScratch(Arena& arena, Index largest_size) {
-  const Index depth = std::min(largest_size, kDepthBlock);
-  left = arena.Take<T>((depth + kLeftCopyGap) * kLeftCopyRows);
-  right = arena.Take<T>(
-      std::min(PackedSize<T>(depth, largest_size), kBlocksPerCopy * kDepthBlock * kColBlock<T>));
-  partial_sum = arena.Take<T>(std::min(largest_size * largest_size, kLargestSharedSum));
-}
-
-template <class T>
-void Gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Update<T> update, const GemmScratch<T>& scratch,
-          Repeat repeat, const Lookahead& lookahead) {
-  if (c.rows == 0 || c.cols == 0) return;
+void ChooseKernel(Matrix<T> a, Matrix<T> b, Matrix<T> c, Update<T> update,
+                  const GemmScratch<T>& scratch, Repeat repeat, const Lookahead& lookahead) {
   a = WithUnitStrides(a), b = WithUnitStrides(b), c = WithUnitStrides(c);
   const bool is_long_column = c.cols == 1 && c.row_stride == 1 && c.rows > kLargestTiny;
   if (c.col_stride != 1 || (is_long_column && a.row_stride == 1)) {
@@ -252,6 +229,52 @@ void Gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Update<T> update, const GemmScr
   few_rows&& b_in_rows ? each(MultiplyFewRows<T>) : each(in_blocks);
 }
 
+}  // namespace
+
+template <class T>
+Panels<T> Pack(const Matrix<T>& matrix, T* buffer) {
+  if (matrix.rows > 0)
+    (matrix.col_stride == 1 ? PackRowMajor<T> : PackColumnMajor<T>)(matrix, buffer);
+  return {buffer, matrix.rows, matrix.cols, kPanelWidth<T>, matrix.rows * kPanelWidth<T>};
+}
+
+template <class T>
+void Multiply(const Matrix<T>& a, const Panels<T>& b, const Matrix<T>& c, Update<T> update,
+              const Lookahead& lookahead) {
+  MultiplyInTiles(a, b, c, update, lookahead);
+}
+
+template <class T>
+GemmScratch<T>::GemmScratch(Arena& arena, Index largest_size) {
+  const Index depth = std::min(largest_size, kDepthBlock);
+  left = arena.Take<T>((depth + kLeftCopyGap) * kLeftCopyRows);
+  right = arena.Take<T>(
+      std::min(PackedSize<T>(depth, largest_size), kBlocksPerCopy * kDepthBlock * kColBlock<T>));
+  const Index largest_sum = std::min(largest_size * largest_size, kLargestSharedSum);
+  sum_of_share = arena.Take<T>(largest_sum);
+  sum_of_run = arena.Take<T>(largest_sum);
+}
+
+template <class T>
+void Gemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
+          const GemmScratch<T>& scratch, Repeat repeat, const Lookahead& lookahead) {
+  if (c.rows == 0 || c.cols == 0) return;
+  if (a.cols <= kLongestRun || c.rows * c.cols > kLargestSharedSum || repeat.count > 1 ||
+      update.term_by_term) {
+    return ChooseKernel(a, b, c, update, scratch, repeat, lookahead);
+  }
+  // As many runs as each has blocks, so that the rounding error grows only with the depth's root.
+  const Index run =
+      std::max(kLongestRun, RoundUp(std::sqrt(1.0 * a.cols * kDepthBlock), kDepthBlock));
+  const Matrix<T> sum = RowMajor(scratch.sum_of_run, c.rows, c.cols);
+  for (Index k = 0; k < a.cols; k += run) {
+    const Index depth = std::min(run, a.cols - k);
+    ChooseKernel(a.Cols(k, depth), b.Rows(k, depth), k == 0 ? c : sum,
+                 {k == 0 && update.add, update.factor}, scratch, {}, {});
+    if (k > 0) CopyMatrix(sum, c, Update<T>::Add());
+  }
+}
+
 template <class T>
 void ParallelGemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
                   const std::vector<GemmScratch<T>>& scratch) {
@@ -264,7 +287,7 @@ void ParallelGemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Up
   if (c.rows * c.cols <= kLargestSharedSum && a.cols >= 4 * std::max(c.rows, c.cols) &&
       !update.term_by_term) {
     const int threads = ThreadsFor(available, operations, a.cols);
-    const auto sum_of = [&](int t) { return RowMajor(scratch[t].partial_sum, c.rows, c.cols); };
+    const auto sum_of = [&](int t) { return RowMajor(scratch[t].sum_of_share, c.rows, c.cols); };
     Parallel(threads, [&](int t) {
       const Range k = Share(a.cols, t, threads);
       Gemm(a.Cols(k.begin, k.size()), RowsOf(b, k), t == 0 ? c : sum_of(t),
@@ -290,14 +313,14 @@ void ParallelGemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Up
   });
 }
 
-#define MXOP_INSTANTIATE_GEMM(T)                                                                \
-  template struct GemmScratch<T>;                                                               \
-  template Panels<T> Pack(const Matrix<T>&, T*);                                                \
-  template void Multiply(const Matrix<T>&, const Panels<T>&, const Matrix<T>&, Update<T>,       \
-                         const Lookahead&);                                                     \
-  template void Gemm(Matrix<T>, Matrix<T>, Matrix<T>, Update<T>, const GemmScratch<T>&, Repeat, \
-                     const Lookahead&);                                                         \
-  template void ParallelGemm(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>,   \
+#define MXOP_INSTANTIATE_GEMM(T)                                                              \
+  template struct GemmScratch<T>;                                                             \
+  template Panels<T> Pack(const Matrix<T>&, T*);                                              \
+  template void Multiply(const Matrix<T>&, const Panels<T>&, const Matrix<T>&, Update<T>,     \
+                         const Lookahead&);                                                   \
+  template void Gemm(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>,         \
+                     const GemmScratch<T>&, Repeat, const Lookahead&);                        \
+  template void ParallelGemm(const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, Update<T>, \
                              const std::vector<GemmScratch<T>>&);
 MXOP_INSTANTIATE_GEMM(float)
 MXOP_INSTANTIATE_GEMM(double)

@@ -65,14 +65,14 @@ struct GemmScratch {
   GemmScratch(Arena& arena, Index largest_size);
   T* left;
   T* right;
-  T* partial_sum;  // Of this thread's share of a long sum.
+  T *sum_of_share, *sum_of_run;  // Of a deep product: this thread's part, and a part of that.
 };
 
 // Updates `c` with a * b on one thread, in blocks that fit the caches. Each of the three may be
 // row-major or column-major.
 template <class T>
-void Gemm(Matrix<T> a, Matrix<T> b, Matrix<T> c, Update<T> update, const GemmScratch<T>& scratch,
-          Repeat repeat = {}, const Lookahead& lookahead = {});
+void Gemm(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
+          const GemmScratch<T>& scratch, Repeat repeat = {}, const Lookahead& lookahead = {});
 
 // The same on up to one thread for each scratch.
 template <class T>

@@ -3,6 +3,7 @@
 
 #include "kernel/cuda/gemm.h"
 #include "kernel/cuda/launch.h"
+#include "kernel/cuda/rows.h"
 
 namespace mxop::cuda {
 
@@ -55,6 +56,14 @@ struct TeamAlgebra {
 
   __device__ void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
                            Update<T> update = {}) const {
+    if (a.cols > Block::kSize && c.rows * c.cols < Block::kSize) {  // A few long sums.
+      SpreadOverParts(Team(), 0, c.rows * c.cols, [&](auto part, Index element) {
+        const Index i = element / c.cols, j = element % c.cols;
+        const T sum = LongSum<T>(part, 0, a.cols, [&](Index k) { return a(i, k) * b(k, j); });
+        if (part.rank() == 0) c(i, j) = update.Apply(sum, c(i, j));
+      });
+      return Team().Sync();
+    }
     Assign(c, [&](Index i, Index j) {
       T sum = 0;
       for (Index k = 0; k < a.cols; ++k) sum += a(i, k) * b(k, j);

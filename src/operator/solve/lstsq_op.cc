@@ -1,3 +1,4 @@
+#include <iomanip>
 #include <limits>
 
 #include "operator/solve/system_op.h"
@@ -30,7 +31,11 @@ void RunForward(const Call<Xpu, T>& call, const Options& options) {
   const Shape& shape = call.in[kA].shape;
   const Index m = shape.end()[-2], n = shape.back();
   Systems systems(call, Factors::kQr);
-  systems.MakeRoomForFactors();
+  if (call.in.size() > kC) {
+    systems.Keep({kX, kFirstFactor, kSecondFactor, kU});
+  } else {
+    systems.Keep({kFirstFactor, kSecondFactor});
+  }
   Launch<QrForward>(call, [&](auto& job) {
     job.transposed = m < n;
     job.a = call.in[kA];
@@ -42,10 +47,12 @@ void RunForward(const Call<Xpu, T>& call, const Options& options) {
   Launch<MarkRankDeficient>(
       call, [&](auto& job) { job = {systems.out[kSecondFactor], rcond, &deficient}; });
   if (options.check && deficient != kNoIndex) {
-    Fail("a must have independent ", m < n ? "rows" : "columns",
-         ", got an element of R's diagonal below rcond = ", static_cast<float>(rcond),
-         " times the largest for ", MatrixAt(deficient, shape),
-         " (check=False gives NaN for it instead)");
+    const char* const vectors = m < n ? "rows" : "columns";
+    Fail("a must have independent ", vectors,
+         ", got an element of R's diagonal below rcond = ", std::setprecision(3), rcond,
+         " times the largest for ", MatrixAt(deficient, shape), " (if its ", vectors,
+         " only differ in size, pass a smaller rcond; check=False gives NaN "
+         "for it instead)");
   }
   systems.Forward();
 }
@@ -64,7 +71,8 @@ std::vector<Value> SecondOrder(Graph& g, const Options&) {
   const Value minus_h = g.Scale(g.OutGradLike(kA, a), -1),
               j = AsColumns(g, g.OutGradLike(kB, b), b);
   const auto solve = [&](const Value& for_u, const Value& for_x) {
-    const Value v = g.Apply("_mxop_lstsq_with_c", {a, for_u, for_x}, g.attributes);
+    const Value v =
+        g.Apply("_mxop_lstsq_with_c", {a, for_u, for_x}, {{"rcond", "0"}, {"check", "False"}});
     return std::pair{Value{v.node, kU}, v};
   };
   const auto [p, v] = solve(u_grad, x_grad);

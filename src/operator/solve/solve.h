@@ -10,6 +10,9 @@
 // normal equation. For a wide A that row says that X lies in the span of A's rows, and so is the
 // shortest.
 //
+// Any other constant in place of the 1 gives the same X, and leaves all that follows true. For an
+// extreme A it is A's own size, or V below would leave the type's range with that size's square.
+//
 // A change dA moves the solutions as the right sides (-dA X, -dA^T U) would. Since the system is
 // symmetric, the gradients (' marks one) come from the same system: let P and V solve it for the
 // right sides U' and X'. Then
@@ -26,6 +29,7 @@
 #include <cmath>
 
 #include "kernel/broadcast.h"
+#include "operator/qr/gradient.h"
 
 namespace mxop {
 
@@ -40,7 +44,7 @@ struct System {
   // L and U in one matrix, and the order of the rows. Or Q and R, of A's transpose if A is wide.
   Matrix<T> first, second;
   T *b, *c, *u, *x;  // With LU, either B and X or C and U.
-  bool adds_to_x;
+  bool adds_to_u, adds_to_x;
 
   MXOP_SHARED Matrix<T> First(Index item) const {
     return first.Shifted(item * first.rows * first.cols);
@@ -56,7 +60,9 @@ struct SolveSystems {
   const BatchAxes* axes;
 };
 
-// Fills each R that has too small an element on its diagonal with NaN.
+// Fills each R with NaN that has an element on its diagonal below rcond times the largest there, or
+// the largest in its own column. A dependent column leaves rounding errors of its own size, and it
+// may be far larger than the diagonal.
 template <class Xpu, class T>
 struct MarkRankDeficient {
   Tensor<Xpu, 3, T> r;
@@ -66,16 +72,29 @@ struct MarkRankDeficient {
   MXOP_SHARED bool Mark(Index item) const {
     const Matrix<T> matrix = AsMatrix(r, item);
     T smallest = INFINITY, largest = 0;
-    for (Index i = 0; i < matrix.rows; ++i) {
-      const T size = std::fabs(matrix(i, i));
+    bool dependent = false;
+    for (Index j = 0; j < matrix.cols; ++j) {
+      const T size = std::fabs(matrix(j, j));
       smallest = size < smallest ? size : smallest;
       largest = size > largest || size != size ? size : largest;
+      for (Index i = 0; i < j; ++i) dependent |= size < rcond * std::fabs(matrix(i, j));
     }
     // A division by an infinite R would hide it. But it says nothing of the rank.
     const bool finite = largest <= std::numeric_limits<T>::max();
-    if (finite && smallest > 0 && smallest >= rcond * largest) return false;
+    if (finite && !dependent && smallest > 0 && smallest >= rcond * largest) return false;
     for (Index i = 0; i < matrix.rows * matrix.cols; ++i) matrix.data[i] = NAN;
     return finite;
+  }
+};
+
+// A matrix times, or over, the system's constant.
+template <class E>
+struct Balanced {
+  Matrix<E> matrix, r;
+  bool divided;
+  MXOP_SHARED E operator()(Index i, Index j) const {
+    const E constant = IsExtreme<E>{r}() ? Magnitude(r(0, 0)) : E{} + 1;
+    return divided ? matrix(i, j) / constant : matrix(i, j) * constant;
   }
 };
 
@@ -99,18 +118,21 @@ MXOP_SHARED void SolveInPlace(const Algebra& algebra, const System<T>& system,
     algebra.PermuteRows(second, true, c_to_x, b_to_u);
     return;
   }
-  // Call the right sides F and G, with F the longer. With W = Q^T F - inverse(R^T) G, the solutions
-  // are F - Q W and inverse(R) W.
+  // Call the right sides F and G, with F the longer, and the constant c. With W = Q^T F - c
+  // inverse(R^T) G, the solutions are (F - Q W) / c and inverse(R) W.
   const bool wide = system.m < system.n;
   const Matrix<E>&q = first, &r = second;
   const Matrix<E> f = wide ? c_to_x : b_to_u, g = wide ? b_to_u : c_to_x;
   const bool has_f = (wide ? system.c : system.b) != nullptr;
   const bool has_g = (wide ? system.b : system.c) != nullptr;
+  const bool extreme = r.rows > 0 && algebra.MayHold(IsExtreme<E>{r});
   if (has_g) algebra.Solve(r.Transposed(), Triangle::Upper().Transposed(), g);
   if (has_g) algebra.Copy(g, work, Update<T>().Negated());
+  if (has_g && extreme) algebra.Assign(work, Balanced<E>{work, r, false});
   if (has_f) algebra.Multiply(q.Transposed(), f, work, Update<T>::AddIf(has_g));
   if ((wide ? system.x : system.u) != nullptr) {
     algebra.Multiply(q, work, f, Update<T>::AddIf(has_f).Negated());
+    if (extreme) algebra.Assign(f, Balanced<E>{f, r, true});
   }
   if ((wide ? system.u : system.x) != nullptr) {
     algebra.Copy(work, g);
@@ -158,8 +180,9 @@ MXOP_SHARED void SolveStack(const Algebra& algebra, const System<T>& system, Off
                StackMover<Algebra, T>{algebra, outwards, add});
   };
   // A single solution is computed where it belongs.
-  T* const b_to_u =
-      count == 1 && system.u != nullptr ? system.u + at.target * m * k : scratch.b_to_u;
+  T* const b_to_u = count == 1 && system.u != nullptr && !system.adds_to_u
+                        ? system.u + at.target * m * k
+                        : scratch.b_to_u;
   T* const c_to_x = count == 1 && system.x != nullptr && !system.adds_to_x
                         ? system.x + at.target * n * k
                         : scratch.c_to_x;
@@ -168,7 +191,7 @@ MXOP_SHARED void SolveStack(const Algebra& algebra, const System<T>& system, Off
   SolveInPlace(algebra, system, system.First(at.left), system.Second(at.left),
                RowMajor(b_to_u, m, k * count), RowMajor(c_to_x, n, k * count),
                RowMajor(scratch.work, m < n ? m : n, k * count));
-  move(system.u, m, b_to_u, true);
+  move(system.u, m, b_to_u, true, system.adds_to_u);
   move(system.x, n, c_to_x, true, system.adds_to_x);
 }
 

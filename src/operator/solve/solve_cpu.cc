@@ -47,7 +47,7 @@ class Solver<LaneAlgebra<T>> {
     read(system_.b, places.right, b_to_u_);
     read(system_.c, places.right, c_to_x_);
     SolveInPlace(Algebra(), system_, first_, second_, b_to_u_, c_to_x_, work_);
-    write(system_.u, b_to_u_, false);
+    write(system_.u, b_to_u_, system_.adds_to_u);
     write(system_.x, c_to_x_, system_.adds_to_x);
   }
 

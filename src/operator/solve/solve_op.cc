@@ -18,7 +18,7 @@ void InferShapes(Shapes& shapes, const Options&) {
 
 const auto kForward = [](const auto& call, const Options& options) {
   Systems systems(call, Factors::kLu);
-  systems.MakeRoomForFactors();
+  systems.Keep({kFirstFactor, kSecondFactor});
   RunElimination(call, options.check, [&](auto& job) {
     job.result = systems.out[kFirstFactor];
     job.order = systems.out[kSecondFactor];

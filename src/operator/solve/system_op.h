@@ -50,13 +50,16 @@ class Systems {
         k_(call.in[kB].shape.size() == 1 ? 1 : call.in[kB].shape.back()),
         out(call.out) {}
 
-  // Without a backward pass to come, MXNet gives the factors no memory.
-  void MakeRoomForFactors() {
-    std::vector<Array*> missing;
-    for (Array* factor : {&out[kFirstFactor], &out[kSecondFactor]}) {
-      if (factor->request != Request::kWrite) missing.push_back(factor);
+  // Has these outputs computed even if MXNet skips them. It does so without a backward pass to
+  // come, but also within a gradient that a later pass differentiates, and that pass reads them.
+  void Keep(std::initializer_list<SystemOutputs> outputs) {
+    std::vector<Array*> without_memory;
+    for (const SystemOutputs output : outputs) {
+      if (out[output].request != Request::kSkip) continue;
+      out[output].request = Request::kWrite;
+      if (out[output].data == nullptr) without_memory.push_back(&out[output]);
     }
-    MakeTemporary(call_, missing);
+    MakeTemporary(call_, without_memory);
   }
 
   void Forward() const {
@@ -118,6 +121,7 @@ class Systems {
                     operand(c, c.type != DType::kUnknown),
                     operand(u, u.request != Request::kSkip),
                     operand(x, x.request != Request::kSkip),
+                    u.request == Request::kAdd,
                     x.request == Request::kAdd};
     });
   }
