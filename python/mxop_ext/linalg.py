@@ -89,7 +89,8 @@ def lstsq(
         a: Matrices of full rank, of shape (..., m, n).
         b: The right sides, of shape (..., m, k), with batch axes that broadcast. Or one vector.
         rcond: A matrix is rank-deficient if an element on the diagonal of its QR's R is below this
-            times the largest there or in its column. By default it is the type's epsilon times max(m, n).
+            times the largest there or in its column. By default it is the type's epsilon times
+            max(m, n).
         check: Whether a rank-deficient matrix raises an error that names it. Otherwise its
             solutions are NaN.
         name: The name of the symbol.

@@ -474,9 +474,10 @@ def test_a_norm_of_singular_values_is_refused():
         second_derivative(lambda x: mx.np.linalg.norm(x, "nuc"), x)
 
 
-def test_a_run_with_a_penalty_resumes_from_a_checkpoint(tmp_path):
+@pytest.mark.parametrize("layers", [_convolutions, _ours_among_stock_layers])
+def test_a_run_with_a_penalty_resumes_from_a_checkpoint(layers, tmp_path):
     def start():
-        backbone, images = _network(lambda: [*_convolutions(), nn.Dense(4)], "float32")
+        backbone, images = _network(lambda: [*layers(), nn.Dense(4)], "float32")
         backbone.hybridize(**INLINED)
         head = HEADS["shards"]()
         head.initialize(mx.init.Normal(1))

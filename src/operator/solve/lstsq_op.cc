@@ -94,7 +94,7 @@ OperatorSpec Finish(Operator<Options>& op, std::vector<Role> gradients) {
   return op.Outputs({"output", "q", "r", "u"})
       .Option("rcond", &Options::rcond,
               "A matrix is rank-deficient if an element of R's diagonal is below this times the "
-              "largest. None stands for the type's epsilon times max(m, n).",
+              "largest there or in its column. None stands for the type's epsilon times max(m, n).",
               AtLeast(0))
       .Option("check", &Options::check,
               "Whether a rank-deficient matrix is an error. Otherwise its solutions are NaN.")
