@@ -71,6 +71,9 @@ struct Update {
 struct Repeat {
   Index count = 1;
   Index a_stride = 0, b_stride = 0, c_stride = 0;
+
+  // For the same products, as c^T = b^T a^T.
+  Repeat Transposed() const { return {count, b_stride, a_stride, c_stride}; }
 };
 
 // The Update of an algebra's products and copies.

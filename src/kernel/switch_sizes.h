@@ -1,8 +1,9 @@
-// The sizes at which the linear algebra changes its algorithm. Any value gives right results.
+// The sizes at which the linear algebra changes its algorithm.
 //
-// A "side" is that of a square matrix with as many elements. The CPU's values are where the two
-// algorithms met on two cores of a Zen 3, with AVX2. The GPU's are estimates from the hardware's
-// limits. Cache blocks and tiles belong to one algorithm each, and stand beside it.
+// A "side" is that of a square matrix with as many elements. The sides for lanes are where the two
+// algorithms meet with AVX2, and the CPU's other values were chosen on the benchmark's random
+// shapes. The GPU's are estimates from the hardware's limits. Cache blocks and tiles belong to one
+// algorithm each, and stand beside it.
 #pragma once
 
 #include "kernel/types.h"
@@ -25,12 +26,16 @@ inline constexpr PerType kLuInLanes{40, 28};
 inline constexpr PerType kInverseGradientInLanes{15, 11};
 inline constexpr PerType kSolveInLanes{40, 24};
 
-// On the CPU, a right operand of at most this many rows and columns stays in short vectors. Else
-// one of at most this many rows is added up row by row.
-inline constexpr Index kLargestTiny = 4, kDeepestShallow = 2;
-// A product is made of dot products from this depth on, in vectors, if its result has
-// at most this many rows or is narrower than a vector.
-inline constexpr Index kShallowestDot = 2, kMostThinRows = 6;
+// The CPU's GEMM tries its kernels in this order. It keeps the right operand in short vectors up to
+// this many rows and columns, and in whole ones up to this many rows.
+inline constexpr Index kLargestTiny = 4, kDeepestInRegisters = 8;
+// It goes row by row up to this depth.
+inline constexpr Index kDeepestShallow = 2;
+// A result of up to this many rows is thin, like one that is narrower than a vector. It is made of
+// dot products from a depth of this many vectors on.
+inline constexpr Index kMostThinRows = 6, kShallowestDot = 2;
+// It uses no blocks if the right operand's sizes are at most this many vectors.
+inline constexpr Index kLargestSmallInVectors = 2;
 // One call repeats small products until they have this many elements.
 inline constexpr Index kElementsInRepeat = 4096;
 // Threads share out the sum, and not the result, if that has at most this many elements.

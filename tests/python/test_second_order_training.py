@@ -123,6 +123,15 @@ def _ours_among_stock_layers():
     ]
 
 
+def _linear_systems():
+    def solutions(F, x):
+        matrix = F.tanh(x.reshape((0, 2, 2)))
+        regular = F.broadcast_add(matrix, 3 * F.eye(2))
+        return mxop_ext.lstsq(F.concat(regular, matrix, dim=2), mxop_ext.solve(regular, matrix))
+
+    return [nn.Dense(4), nn.HybridLambda(solutions)]
+
+
 def _network(layers, dtype):
     mx.random.seed(0)
     np.random.seed(0)
@@ -474,7 +483,7 @@ def test_a_norm_of_singular_values_is_refused():
         second_derivative(lambda x: mx.np.linalg.norm(x, "nuc"), x)
 
 
-@pytest.mark.parametrize("layers", [_convolutions, _ours_among_stock_layers])
+@pytest.mark.parametrize("layers", [_convolutions, _linear_systems])
 def test_a_run_with_a_penalty_resumes_from_a_checkpoint(layers, tmp_path):
     def start():
         backbone, images = _network(lambda: [*layers(), nn.Dense(4)], "float32")

@@ -3,7 +3,7 @@
 // The inner kernel keeps a tile of the product in registers. For each step along the shared axis it
 // loads a row of the right operand as vectors and broadcasts single elements of the left one. So
 // the left operand may have any strides and is read where it lies, while the right one is copied
-// into "panels" as wide as a tile.
+// into "panels" as wide as a tile. Small and thin products have kernels of their own.
 #pragma once
 
 #include <array>

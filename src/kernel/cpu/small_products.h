@@ -1,26 +1,17 @@
 // The GEMM's kernels for a small or shallow right operand, where choosing blocks and tiles would
-// take as long as the product. The result is row-major, and may have any number of rows.
+// take as long as the product. The result may have any number of rows.
 #pragma once
 
 #include "kernel/cpu/tiles.h"
 #include "kernel/cpu/transpose.h"
-#include "kernel/switch_sizes.h"
 
 namespace mxop::MXOP_TARGET {
 
-// Calls body(std::integral_constant<int, value>) for a value in [1, kLargest].
-template <int kLargest, class Body>
-MXOP_INLINE void WithConstant(Index value, const Body& body) {
-  if constexpr (kLargest > 1) {
-    if (value < kLargest) return WithConstant<kLargest - 1>(value, body);
-  }
-  body(std::integral_constant<int, kLargest>());
-}
-
 // `b` stays in registers, in vectors that are no longer than its rows need.
 template <int kDepth, int kCols, class T>
-MXOP_INLINE void MultiplyTiny(const Matrix<T> a, const Matrix<T> b, const Matrix<T> c,
-                              const Update<T> update) {
+MXOP_INLINE void MultiplyTiny(const Product<T>& product) {
+  const Matrix<T> a = product.a, b = product.b, c = product.c;
+  const Update<T> update = product.update;
   constexpr int kWidth = kCols == 3 ? 4 : kCols;
   using Row = typename VectorType<T, kWidth * sizeof(T)>::Unaligned;
   const auto load = [](Row& row, const T* source, Index stride) MXOP_INLINE_LAMBDA {
@@ -33,8 +24,10 @@ MXOP_INLINE void MultiplyTiny(const Matrix<T> a, const Matrix<T> b, const Matrix
   };
   Row right[kDepth];
   MXOP_UNROLL
-  for (int k = 0; k < kDepth; ++k)
-    load(right[k], b.Row(k), b.col_stride), right[k] *= update.factor;
+  for (int k = 0; k < kDepth; ++k) {
+    load(right[k], b.Row(k), b.col_stride);
+    right[k] *= update.factor;
+  }
   for (Index i = 0; i < c.rows; ++i) {
     Row sum = a(i, 0) * right[0], old;
     MXOP_UNROLL
@@ -50,8 +43,9 @@ MXOP_INLINE void MultiplyTiny(const Matrix<T> a, const Matrix<T> b, const Matrix
 
 // The same for rows of up to a whole vector.
 template <int kDepth, class T>
-MXOP_INLINE void MultiplyInRegisters(const Matrix<T> a, const Matrix<T> b, const Matrix<T> c,
-                                     const Update<T> update) {
+MXOP_INLINE void MultiplyInRegisters(const Product<T>& product) {
+  const Matrix<T> a = product.a, b = product.b, c = product.c;
+  const Update<T> update = product.update;
   Vec<T> right[kLanes<T>];
   if (b.col_stride != 1) LoadTransposed(b.data, b.col_stride, b.cols, kDepth, right);
   MXOP_UNROLL
@@ -68,8 +62,9 @@ MXOP_INLINE void MultiplyInRegisters(const Matrix<T> a, const Matrix<T> b, const
 
 // For a row-major `b` of a few rows. Writing takes the time, and goes row by row.
 template <int kDepth, class T>
-MXOP_INLINE void MultiplyShallow(const Matrix<T> a, const Matrix<T> b, const Matrix<T> c,
-                                 const Update<T> update) {
+MXOP_INLINE void MultiplyShallow(const Product<T>& product) {
+  const Matrix<T> a = product.a, b = product.b, c = product.c;
+  const Update<T> update = product.update;
   for (Index i = 0; i < c.rows; ++i) {
     Vec<T> left[kDepth];
     MXOP_UNROLL
@@ -83,10 +78,6 @@ MXOP_INLINE void MultiplyShallow(const Matrix<T> a, const Matrix<T> b, const Mat
     });
   }
 }
-
-// Up to this size a row of `b` fits two vectors.
-template <class T>
-inline constexpr Index kLargestSmall = 2 * kLanes<T>;
 
 template <int kRows, int kVectors, class T>
 MXOP_INLINE void MultiplySmallRows(const Matrix<T> a, const Panels<T> b, const Matrix<T> c,
@@ -113,6 +104,12 @@ MXOP_INLINE void MultiplySmallFrom(Index row, const Matrix<T>& a, const Panels<T
     MultiplySmallRows<kRows, kVectors>(a.Rows(row, kRows), b, c.Rows(row, kRows), update);
   }
   if constexpr (kRows > 1) MultiplySmallFrom<kVectors, kRows / 2>(row, a, b, c, update);
+}
+
+// For a `b` whose rows fit kVectors.
+template <int kVectors, class T>
+MXOP_INLINE void MultiplySmall(const Product<T>& p) {
+  MultiplySmallFrom<kVectors>(0, p.a, PackUnlessSmall(p.b, p.scratch->right), p.c, p.update);
 }
 
 }  // namespace mxop::MXOP_TARGET

@@ -13,6 +13,35 @@ namespace mxop::MXOP_TARGET {
 // The part of the right operand that is in use stays in L2: half of the smallest common one.
 inline constexpr Index kRightBlockBytes = 128 << 10;
 
+// A strip of the left operand, kTileRows x kDepthBlock, stays in L1 beside one streaming panel.
+constexpr Index kDepthBlock = 256;
+
+// What each of Gemm's kernels is given. The result is row-major.
+template <class T>
+struct Product {
+  Matrix<T> a, b, c;
+  Update<T> update;
+  const GemmScratch<T>* scratch;
+
+  Product Transposed() const {
+    return {b.Transposed(), a.Transposed(), c.Transposed(), update, scratch};
+  }
+};
+
+// `b` must be row-major.
+template <class T>
+Panels<T> InPlace(const Matrix<T>& b) {
+  return {b.data, b.rows, b.cols, b.row_stride, kPanelWidth<T>, false};
+}
+
+// A small row-major operand is as good as a packed one.
+template <class T>
+Panels<T> PackUnlessSmall(const Matrix<T>& b, T* buffer) {
+  constexpr Index kHalfOfL1 = 16 << 10;
+  const bool small = b.rows * b.row_stride * static_cast<Index>(sizeof(T)) <= kHalfOfL1;
+  return b.col_stride == 1 && small ? InPlace(b) : Pack(b, buffer);
+}
+
 // Two bfloat16 values, the first in the lower half.
 using Pair = std::uint32_t;
 

@@ -67,7 +67,7 @@ void Gemm(const Device& device, const Matrix<T>& a, const Matrix<T>& b, const Ma
   if (a.cols == 0) return update.add ? void() : Fill(device, c, T{0});
   if (!IsColumnMajor(c)) {
     return Gemm(device, b.Transposed(), a.Transposed(), c.Transposed(), update,
-                {repeat.count, repeat.b_stride, repeat.a_stride, repeat.c_stride});
+                repeat.Transposed());
   }
   const Layout left(a), right(b), target(c);
   const int m = c.rows, n = c.cols, k = a.cols;

@@ -62,9 +62,13 @@ void ShareOutTerms(const ProductPlan<T>& plan, const Device& device, BatchSize s
 template <class T>
 void Run(const BatchedProduct<cpu, T>& job, const Device& device) {
   ProductPlan<T> plan = *job.plan;
-  const auto stack_in_rows = [&] { return plan.Transpose(), plan.StackInColumns(); };
-  const bool stacked = plan.StackInDepth() || plan.StackInColumns() || stack_in_rows();
-  if (!stacked) plan.Transpose();
+  bool stacked = plan.StackInDepth() || plan.StackInColumns();
+  if (!stacked) {  // A shared right operand is the left one of the transposed product.
+    ProductPlan<T> transposed = plan;
+    transposed.Transpose();
+    stacked = transposed.StackInColumns();
+    if (stacked) plan = transposed;
+  }
   const Index m = plan.left.rows, k = plan.left.cols, n = plan.right.cols;
   const Index terms = ItemCount(plan.summed);
   if (!stacked && !plan.kept.empty() && terms <= Products<T>::kLongestRun) {
@@ -73,9 +77,8 @@ void Run(const BatchedProduct<cpu, T>& job, const Device& device) {
 
   Index sizes[] = {m, k * plan.in_depth.size(), n * plan.in_columns.size()};
   std::sort(std::begin(sizes), std::end(sizes));
-  BatchSize size{ItemCount(plan.kept), sizes[1], std::max(sizes[2], Index{1})};
-  size.products =
-      1.0 * ItemCount(plan.summed) * plan.repeated.size() * (sizes[0] + 8) / (sizes[1] + 8);
+  BatchSize size{ItemCount(plan.kept), sizes[1], sizes[2]};
+  size.products = 1.0 * terms * plan.repeated.size() * (sizes[0] + 8) / (sizes[1] + 8);
   // A small product costs about a vector for each row.
   size.products *= std::max(1.0, 0.5 * kLanes<T> / size.cols);
   if (size.matrices == 1 && terms > 1 && plan.in_columns.size() * plan.repeated.size() == 1 &&

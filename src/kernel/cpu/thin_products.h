@@ -1,5 +1,5 @@
-// The GEMM's kernel for a result of a few columns, where a tile would leave lanes empty. Its
-// vectors lie along the shared axis.
+// The GEMM's kernels for a result of a few rows or columns. There a tile would leave lanes empty,
+// and packing the large operand would take as long as the product.
 #pragma once
 
 #include "kernel/cpu/copy.h"
@@ -47,27 +47,53 @@ MXOP_INLINE void DotStrip(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T
   }
 }
 
-// `a` must be row-major, and `b` narrower than a vector or kMostThinRows. Unless that is
-// column-major, it is copied into `buffer`, which holds as much as it or kRightBlockBytes.
+// Vectors lie along the shared axis. `a` must be row-major, and `b` at most 16 columns wide. Unlike
+// in the other kernels, the result may have any strides.
 template <class T>
-void MultiplyByDots(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
-                    T* buffer) {
-  if (c.rows == 1 && c.cols == 1 && b.row_stride == 1) {
-    c(0, 0) = update.Apply(LongDot(a.data, b.data, a.cols), c(0, 0));
-    return;
-  }
+void MultiplyByDots(const Product<T>& product) {
+  auto [a, b, c, update, scratch] = product;
   constexpr Index kDepth = std::min<Index>(kLongestSum<T>, kRightBlockBytes / sizeof(T) / 16);
   for (Index k = 0; k < a.cols; k += kDepth, update.add = true) {
     const Matrix<T> left = a.Cols(k, std::min(kDepth, a.cols - k));
     Matrix<T> right = b.Rows(k, left.cols).Transposed();
     if (b.row_stride != 1) {
-      const Matrix<T> copy = RowMajor(buffer, b.cols, left.cols);
+      const Matrix<T> copy = RowMajor(scratch->right, b.cols, left.cols);
       CopyMatrix(std::exchange(right, copy), copy);
     }
     Index row = 0;
     for (; row + 4 <= c.rows; row += 4)
       DotStrip<4>(left.Rows(row, 4), right, c.Rows(row, 4), update);
     for (; row < c.rows; ++row) DotStrip<1>(left.Rows(row, 1), right, c.Rows(row, 1), update);
+  }
+}
+
+// `b` must be row-major. It is read in place, a part of L1 at a time, and in so few rows at once
+// that the hardware fetches ahead in each.
+template <class T>
+void MultiplyFewRows(const Product<T>& product) {
+  const auto& [a, b, c, update, scratch] = product;
+  constexpr Index kPart = (8 << 10) / sizeof(T), kFewestRows = 8, kWidth = kPart / 4;
+  const Index depth = std::clamp(kPart / b.row_stride, kFewestRows, kDepthBlock);
+  for (Index col = 0; col < c.cols; col += kWidth) {
+    const Matrix<T> target = c.Cols(col, std::min(kWidth, c.cols - col));
+    for (Index k = 0; k < a.cols; k += depth) {
+      const Matrix<T> left = a.Cols(k, std::min(depth, a.cols - k));
+      Multiply(left, InPlace(b.Block(k, col, left.cols, target.cols)), target,
+               {update.add || k > 0, update.factor});
+    }
+  }
+}
+
+// The same by way of the result's transpose, for a column-major `a`.
+template <class T>
+void MultiplyFewColumns(const Product<T>& product) {
+  const auto& [a, b, c, update, scratch] = product;
+  for (Index row = 0; row < c.rows; row += kDepthBlock) {
+    const Matrix<T> target = c.Rows(row, std::min(kDepthBlock, c.rows - row));
+    const Matrix<T> transposed = RowMajor(scratch->right, c.cols, target.rows);
+    MultiplyFewRows<T>(
+        {b.Transposed(), a.Rows(row, target.rows).Transposed(), transposed, {}, scratch});
+    CopyMatrix(transposed.Transposed(), target, update);
   }
 }
 
