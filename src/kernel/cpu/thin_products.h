@@ -20,6 +20,7 @@ MXOP_INLINE void DotTile(const Matrix<T> a, const Matrix<T> b, const Matrix<T> c
     MXOP_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const Vec<T> left = Load(a.Row(i) + k, count);
+      __builtin_prefetch(a.Row(i + kRows) + k, 0, 2);  // The next strip.
       MXOP_UNROLL
       for (int j = 0; j < kCols; ++j) sums[i][j] += left * right[j];
     }
@@ -78,8 +79,10 @@ void MultiplyFewRows(const Product<T>& product) {
     const Matrix<T> target = c.Cols(col, std::min(kWidth, c.cols - col));
     for (Index k = 0; k < a.cols; k += depth) {
       const Matrix<T> left = a.Cols(k, std::min(depth, a.cols - k));
+      const Matrix<T> later = b.Rows(k + left.cols, std::min(depth, b.rows - k - left.cols));
+      const Span next = b.cols <= kWidth && b.IsDenseRowMajor() ? MemoryOf(later) : Span{};
       Multiply(left, InPlace(b.Block(k, col, left.cols, target.cols)), target,
-               {update.add || k > 0, update.factor});
+               {update.add || k > 0, update.factor}, {next});
     }
   }
 }
