@@ -74,7 +74,8 @@ def main() -> None:
     parser.add_argument("--peer-python", required=True, help=argparse.SUPPRESS)
     part = parser.add_mutually_exclusive_group()
     for name, meaning in [
-        ("sweep", "square sizes instead of the table"),
+        ("linear-algebra", "qr, inv, solve, lstsq and matmul instead of the loss"),
+        ("sweep", "square sizes"),
         ("shapes", "random shapes for the linear algebra"),
         ("variants", "the loss's options"),
         ("sampled", "the sampled gradient and Partial FC"),
@@ -90,8 +91,10 @@ def main() -> None:
         parser.error(f"--threads must be between 1 and {len(cpus)}, and --rounds at least 1")
     capped = bool(os.environ.get("MXOP_MAX_ISA"))
     publishes = args.only is None and args.seed == 0 and not capped
+    table = jobs.LINEAR_ALGEBRA if args.part == "linear-algebra" else jobs.TABLE
+    alone = [case for case in jobs.ALONE if not capped and case.job in {c.job for c in table}]
     parts = {**_PARTS, "shapes": random_cases(args.seed)}
-    everything = parts.get(args.part) or jobs.TABLE + ([] if capped else jobs.ALONE)
+    everything = parts.get(args.part) or table + alone
     cases = [case for case in everything if re.search(args.only or "", case.title)]
     if not cases:
         parser.error(f"--only {args.only} matches no row")
@@ -108,6 +111,10 @@ def main() -> None:
             report.draw_sweep(rows, _DOCS / "sweep.png")
     elif args.part == "shapes":
         sections = {"shapes": report.shapes_table(_run_sweep(arena, cases, args.rounds))}
+    elif args.part == "linear-algebra":
+        sections = {
+            args.part: report.table(_run_table(arena, machine, cases, args.rounds), machine)
+        }
     elif args.part:
         sections = {args.part: _TABLES[args.part](_run_variants(arena, cases, args.rounds))}
     else:

@@ -165,6 +165,11 @@ TABLE = [
     Case("topk", (256, 512, 500_000)),
     Case("am_softmax", (128, 512, 10572)),
     Case("am_softmax", (128, 512, 85742)),
+    Case("norm", (256, 65536)),
+    Case("norm", (65536, 128)),
+]
+
+LINEAR_ALGEBRA = [
     Case("qr", (10000, 4, 6)),
     Case("qr", (4096, 8, 8)),
     Case("qr", (1024, 16, 32)),
@@ -186,8 +191,6 @@ TABLE = [
     Case("matmul", (3, 3), right=(100_000, 3, 1)),
     Case("matmul", (128, 128), right=(20000, 128, 1)),
     Case("matmul", (32, 128, 512), right=(512, 512)),
-    Case("norm", (256, 65536)),
-    Case("norm", (65536, 128)),
 ]
 
 #: Without peers. The first is too large for them, since they hold several copies of the logits. The

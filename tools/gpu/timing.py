@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmark import with_torch
-from benchmark.jobs import MARGIN, SCALE, TABLE, TOP_K, Case
+from benchmark.jobs import LINEAR_ALGEBRA, MARGIN, SCALE, TABLE, TOP_K, Case
 
 from .standalone import Library, Node
 
@@ -77,7 +77,7 @@ def report(library: Library, emulated: bool) -> bool:
     else:
         print(f"{torch.cuda.get_device_name()}, {with_torch.VERSION} (eager), float32 without TF32")
     print("| Job | mxop_ext ms | PyTorch ms | Ratio |\n|---|--:|--:|--:|")
-    for case in (case for case in TABLE if case.job in _OPERATORS):
+    for case in (case for case in TABLE + LINEAR_ALGEBRA if case.job in _OPERATORS):
         if emulated:
             shape, right = (tuple(min(n, 12) for n in sizes) for sizes in (case.shape, case.right))
             case = dataclasses.replace(case, shape=shape, right=right)

@@ -73,7 +73,7 @@ struct TeamAlgebra {
 
   __device__ void Solve(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z) const {
     const Team team;
-    if (Team::kSize == 1 || 4 * z.cols >= z.rows) {
+    if (4 * z.cols >= z.rows) {
       Spread(team, 0, z.cols, [&](Index col) { Substitute(matrix, triangle, z, col); });
       return team.Sync();
     }
