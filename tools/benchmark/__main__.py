@@ -11,7 +11,7 @@ import mxop_ext
 
 from . import jobs, report
 from .jobs import Case
-from .measure import Arena, Machine, Row, measure_machine
+from .measure import Arena, Machine, Row, SilentError, measure_machine
 from .random_shapes import random_cases
 
 _DOCS = Path(__file__).parents[2] / "docs"
@@ -59,9 +59,16 @@ def _run_variants(arena: Arena, cases: list[Case], rounds: int) -> list[Row]:
 
 
 def _run_sweep(arena: Arena, cases: list[Case], rounds: int) -> list[Row]:
-    rows = []
+    rows, turns = [], (rounds + 1) // 2
+    arena.patience_seconds = 30
     for case in cases:
-        rows.append(arena.run(case, rounds=(rounds + 1) // 2, seconds=0.02))
+        try:
+            rows.append(arena.run(case, turns, seconds=0.02))
+        except SilentError as error:  # JAX 0.10 deadlocks on some batches: see with_jax.py.
+            if error.contender != "JAX":
+                raise
+            print(f"{error}; timing the other peers")
+            rows.append(arena.run(case, turns, seconds=0.02, without="JAX"))
         print(f"{case.title} {case.dtype}: {rows[-1].ratio:.2f}", flush=True)
     arena.stop_workers()
     return rows

@@ -26,7 +26,6 @@ BLAS = "BLAS"  # The loss's three products alone: a yardstick, and no peer.
 _GENERAL_PEERS = ("MXNet", "PyTorch", "PyTorch compiled", "JAX")
 PEERS = (*_GENERAL_PEERS, CHUNKED)
 
-_PATIENCE_SECONDS = 600
 _PEERS_OF_JOB = {
     "arcface": PEERS,
     "topk": _GENERAL_PEERS,
@@ -117,10 +116,19 @@ class Row:
         return min(peers) / self.timings[OURS].median if peers else None
 
 
+class SilentError(SystemExit):
+    """A contender died or hung."""
+
+    def __init__(self, contender: str, activity: str) -> None:
+        super().__init__(f"benchmark: {contender} died or hung in {activity}")
+        self.contender = contender
+
+
 class Arena:
     """The worker processes. Only one of them computes at any time."""
 
     def __init__(self, peer_python: str, threads: int) -> None:
+        self.patience_seconds = 600
         self._peer_python, self._threads = peer_python, threads
         self._workers: dict[str, subprocess.Popen[str]] = {}
 
@@ -150,11 +158,12 @@ class Arena:
         assert worker.stdin
         assert worker.stdout
         print(json.dumps([command, arguments]), file=worker.stdin, flush=True)
-        if not select.select([worker.stdout], [], [], _PATIENCE_SECONDS)[0]:
+        if not select.select([worker.stdout], [], [], self.patience_seconds)[0]:
             worker.kill()
         reply = worker.stdout.readline()
         if not reply:
-            raise SystemExit(f"benchmark: {contender} died or hung in {command} {arguments}")
+            del self._workers[contender]
+            raise SilentError(contender, f"{command} {arguments}")
         return json.loads(reply)
 
     def stop_workers(self) -> None:
@@ -162,9 +171,10 @@ class Arena:
         while self._workers:
             self._workers.popitem()[1].communicate()
 
-    def run(self, case: Case, rounds: int, seconds: float) -> Row:
+    def run(self, case: Case, rounds: int, seconds: float, without: str = "") -> Row:
         """Checks that all agree, and then gives each `rounds` turns of `seconds`."""
-        peers, names = _peers_of(case), [OURS, PLAIN] if case.variant else [OURS]
+        peers = tuple(name for name in _peers_of(case) if name != without)
+        names = [OURS, PLAIN] if case.variant else [OURS]
         names += [*peers, BLAS] if case.job == "arcface" and not case.variant else peers
         prepared = {name: self._ask(name, "prepare", **asdict(case)) for name in names}
         for name in set(peers) - {CHUNKED}:  # That one has no margin.
