@@ -63,7 +63,7 @@ def inv(a: Array, *, check: bool = True, name: str | None = None) -> Array:
 def solve(a: Array, b: Array, *, check: bool = True, name: str | None = None) -> Array:
     """Returns the ``x`` with ``a @ x == b``, as ``numpy.linalg.solve`` does.
 
-    It is faster and more accurate than a product with :func:`inv`.
+    It leaves a smaller residual than a product with :func:`inv`.
 
     Args:
         a: Square matrices, of shape (..., n, n).
