@@ -47,7 +47,7 @@ foreach(isa IN LISTS MXOP_CPU_TARGETS)
   list(APPEND MXOP_KERNEL_OBJECTS $<TARGET_OBJECTS:mxop_${isa}>)
 endforeach()
 
-# Fails to link if a kernel comes to depend on libmxnet or on src/host.
+# Fails to link if a kernel comes to depend on libmxnet or on src/bridge.
 add_library(mxop_kernels SHARED ${MXOP_KERNEL_OBJECTS})
 target_link_libraries(mxop_kernels PRIVATE mxop_options OpenMP::OpenMP_CXX)
 target_link_options(mxop_kernels PRIVATE LINKER:--no-undefined)

@@ -1,4 +1,4 @@
-# Finds MXNet and reads its binary interface from libmxnet.so. src/host/compatibility.cc reads the
+# Finds MXNet and reads its binary interface from libmxnet.so. src/bridge/compatibility.cc reads the
 # same facts again when the plugin is loaded.
 #
 # Defines MXNET_DIR, MXNET_LIBRARY, and MXOP_HOST_DEFINITIONS for everything that is compiled.

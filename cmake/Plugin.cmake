@@ -1,6 +1,6 @@
 # libmxop_ext.so, and mxop_add_operator() to put an operator into it.
 
-file(GLOB host_sources CONFIGURE_DEPENDS src/host/*.cc)
+file(GLOB host_sources CONFIGURE_DEPENDS src/definition/*.cc src/bridge/*.cc)
 add_library(mxop_host OBJECT ${host_sources})
 target_link_libraries(mxop_host PUBLIC mxop_options)
 target_compile_definitions(mxop_host PRIVATE MXNET_USE_OPENCV=0 DMLC_LOG_STACK_TRACE=0)

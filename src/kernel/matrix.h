@@ -10,19 +10,28 @@ struct Matrix {
   T* data;
   Index rows, cols;
   Index row_stride, col_stride;
+  Index item_stride = 0;  // For the first of a batch that a GPU takes at once.
 
   MXOP_SHARED T& operator()(Index row, Index col) const {
     return data[row * row_stride + col * col_stride];
   }
   MXOP_SHARED T* Row(Index row) const { return data + row * row_stride; }
 
-  MXOP_SHARED Matrix Transposed() const { return {data, cols, rows, col_stride, row_stride}; }
+  MXOP_SHARED Matrix Transposed() const {
+    return {data, cols, rows, col_stride, row_stride, item_stride};
+  }
   MXOP_SHARED Matrix Block(Index row, Index col, Index height, Index width) const {
-    return {data + row * row_stride + col * col_stride, height, width, row_stride, col_stride};
+    return {data + row * row_stride + col * col_stride,
+            height,
+            width,
+            row_stride,
+            col_stride,
+            item_stride};
   }
   MXOP_SHARED Matrix Shifted(Index elements) const {
-    return {data + elements, rows, cols, row_stride, col_stride};
+    return {data + elements, rows, cols, row_stride, col_stride, item_stride};
   }
+  MXOP_SHARED Matrix Item(Index item) const { return Shifted(item * item_stride); }
   MXOP_SHARED Matrix Rows(Index first, Index count) const { return Block(first, 0, count, cols); }
   MXOP_SHARED Matrix Cols(Index first, Index count) const { return Block(0, first, rows, count); }
 
@@ -94,7 +103,7 @@ MXOP_SHARED Matrix<T> AsMatrix(const Tensor<Xpu, 2, T>& tensor) {
 template <class Xpu, class T>
 MXOP_SHARED Matrix<T> AsMatrix(const Tensor<Xpu, 3, T>& batch, Index item) {
   const Index rows = batch.size(1), cols = batch.size(2);
-  return RowMajor(batch.dptr_ + item * rows * cols, rows, cols);
+  return Matrix<T>{batch.dptr_, rows, cols, cols, 1, rows * cols}.Item(item);
 }
 
 }  // namespace mxop

@@ -22,8 +22,9 @@ using Index = std::int64_t;
 // MXNet's `grad_req`: null, write, add.
 enum class Request { kSkip, kWrite, kAdd };
 
-// What the operands of a matrix product are rounded to. The first rounds nothing.
-enum class Precision { kFloat32, kBfloat16 };
+// What the operands of a matrix product are rounded to. The first rounds nothing, and the last two
+// are permissions: a device without tensor cores for them takes the first.
+enum class Precision { kFloat32, kBfloat16, kTf32, kFloat16 };
 
 // The values are mshadow's type flags.
 enum class DType {

@@ -100,7 +100,8 @@ void MultiplyStoredTransposed(cublasOperation_t operation, int leading) {
   cublasHandle_t handle = nullptr;
   cublasCreate(&handle);
   const auto status =
-      cublasSgemm(handle, operation, CUBLAS_OP_N, 2, 1, 3, &one, a, leading, b, 3, &zero, c, 2);
+      cublasGemmEx(handle, operation, CUBLAS_OP_N, 2, 1, 3, &one, a, CUDA_R_32F, leading, b,
+                   CUDA_R_32F, 3, &zero, c, CUDA_R_32F, 2, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
   Require(status == CUBLAS_STATUS_SUCCESS, "cuBLAS status ", status);
   Require(c[0] == 321 && c[1] == 654, "wrong product");
 }

@@ -41,7 +41,7 @@ def find_headers(given: Path | None) -> Path:
 def _sources() -> list[Path]:
     kernels = sorted(ROOT.glob("src/**/*.cu"))
     operators = {path for kernel in kernels for path in kernel.parent.glob("*_op.cc")}
-    host = [ROOT / "src/host/options.cc", ROOT / "src/host/inference.cc"]
+    host = [ROOT / "src/definition/options.cc", ROOT / "src/definition/inference.cc"]
     return [*kernels, *sorted(operators), *host, ROOT / "tools/gpu/standalone.cc"]
 
 

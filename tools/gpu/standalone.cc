@@ -4,7 +4,7 @@
 #include <iostream>
 #include <map>
 
-#include "host/spec.h"
+#include "definition/spec.h"
 #include "kernel/cuda/runtime.h"
 
 namespace mxop {

@@ -1,6 +1,7 @@
 #include <cublas_v2.h>
 
 #include <map>
+#include <mutex>
 
 #include "kernel/cuda/gemm.h"
 #include "kernel/cuda/launch.h"
@@ -8,19 +9,79 @@
 namespace mxop::cuda {
 namespace {
 
-void CheckBlas(cublasStatus_t status, const char* action) {
-  Require(status == CUBLAS_STATUS_SUCCESS, "cuBLAS failed while ", action, ", with status ",
-          static_cast<int>(status));
+std::string Explain(cublasStatus_t status) {
+  switch (status) {
+    case CUBLAS_STATUS_ALLOC_FAILED:
+      return "the GPU is out of memory. MXNet's pool may hold it all: call "
+             "mx.gpu(i).empty_cache(), or raise MXNET_GPU_MEM_POOL_RESERVE";
+    case CUBLAS_STATUS_NOT_INITIALIZED:
+      return Text(Explain(CUBLAS_STATUS_ALLOC_FAILED), ". If memory is free, ",
+                  Explain(CUBLAS_STATUS_ARCH_MISMATCH));
+    case CUBLAS_STATUS_ARCH_MISMATCH:
+      return Text("this cuBLAS does not support the GPU or its driver", HowToRebuild());
+    case CUBLAS_STATUS_EXECUTION_FAILED:
+      return "its kernel did not run, perhaps after an earlier fault on this GPU";
+    default:
+      return Text("it refused the call with status ", static_cast<int>(status));
+  }
 }
 
-// MXNet's own handle may belong to another major version of cuBLAS, and may allow TF32. Ours are
-// never destroyed: MXNet's threads end after the driver has begun to shut down.
+void CheckBlas(cublasStatus_t status, const char* action) {
+  if (status != CUBLAS_STATUS_SUCCESS) Fail("cuBLAS failed while ", action, ": ", Explain(status));
+}
+
+// A thread's handles. MXNet's own may belong to another major version of cuBLAS.
+//
+// MXNet ends its threads at each fork, so a thread leaves its handles to the next one. They are
+// never destroyed, since the last threads end after the driver has begun to shut down.
+class Handles {
+ public:
+  Handles() = default;
+  Handles(const Handles&) = delete;
+  Handles& operator=(const Handles&) = delete;
+  ~Handles() {
+    const std::lock_guard lock(Spare().mutex);
+    Spare().by_device.merge(own_);
+  }
+
+  cublasHandle_t For(int ordinal) {
+    if (own_.count(ordinal) == 0) {
+      const std::lock_guard lock(Spare().mutex);
+      own_.insert(Spare().by_device.extract(ordinal));
+    }
+    if (own_.count(ordinal) == 0) {
+      cublasHandle_t handle = nullptr;
+      CheckBlas(cublasCreate(&handle), "starting");
+      own_.emplace(ordinal, handle);
+    }
+    return own_.at(ordinal);
+  }
+
+ private:
+  struct Pool {
+    std::mutex mutex;
+    std::multimap<int, cublasHandle_t> by_device;
+  };
+
+  static Pool& Spare() {
+    static Pool* const pool = new Pool;  // It outlives the threads that end at exit.
+    return *pool;
+  }
+
+  std::map<int, cublasHandle_t> own_;
+};
+
 cublasHandle_t HandleFor(const Device& device) {
-  thread_local std::map<int, cublasHandle_t> handles;
-  cublasHandle_t& handle = handles[device.ordinal];
-  if (handle == nullptr) CheckBlas(cublasCreate(&handle), "starting");
+  thread_local Handles handles;
+  const cublasHandle_t handle = handles.For(device.ordinal);
   CheckBlas(cublasSetStream(handle, StreamOf(device)), "selecting the stream");
   return handle;
+}
+
+int BlasSize(Index size) {
+  Require(size <= INT32_MAX, "a matrix must have fewer than 2^31 rows and columns on a GPU, got ",
+          size);
+  return static_cast<int>(size);
 }
 
 // The stride along an axis of one element says nothing.
@@ -35,83 +96,84 @@ struct Layout {
   explicit Layout(const Matrix<T>& matrix) {
     const Matrix<T> stored = IsColumnMajor(matrix) ? matrix : matrix.Transposed();
     operation = IsColumnMajor(matrix) ? CUBLAS_OP_N : CUBLAS_OP_T;
-    leading = static_cast<int>(stored.cols == 1 ? stored.rows : stored.col_stride);
+    leading = BlasSize(stored.cols == 1 ? stored.rows : stored.col_stride);
   }
 
   cublasOperation_t operation;
   int leading;
 };
 
-auto StridedBatchedGemm(float) { return cublasSgemmStridedBatched; }
-auto StridedBatchedGemm(double) { return cublasDgemmStridedBatched; }
-auto SingleGemm(float) { return cublasSgemm; }
-auto SingleGemm(double) { return cublasDgemm; }
+struct Types {
+  cudaDataType_t operands, result;
+  cublasComputeType_t arithmetic;
+};
+
+template <class In, class T>
+void Multiply(const Device& device, const Matrix<In>& a, const Matrix<In>& b, const Matrix<T>& c,
+              Update<T> update, Repeat repeat, Types types) {
+  if (c.rows == 0 || c.cols == 0) return;
+  if (a.cols == 0) {
+    Matrix<T> all = c;
+    all.item_stride = repeat.c_stride;
+    return update.add ? void() : Fill(device, all, T{0}, repeat.count);
+  }
+  if (!IsColumnMajor(c)) {
+    return Multiply(device, b.Transposed(), a.Transposed(), c.Transposed(), update,
+                    repeat.Transposed(), types);
+  }
+  const Layout left(a), right(b), target(c);
+  const int m = BlasSize(c.rows), n = BlasSize(c.cols), k = BlasSize(a.cols);
+  const T alpha = update.factor, beta = update.add ? 1 : 0;
+  const cublasHandle_t handle = HandleFor(device);
+  if (repeat.count == 1) {
+    return CheckBlas(
+        cublasGemmEx(handle, left.operation, right.operation, m, n, k, &alpha, a.data,
+                     types.operands, left.leading, b.data, types.operands, right.leading, &beta,
+                     c.data, types.result, target.leading, types.arithmetic, CUBLAS_GEMM_DEFAULT),
+        "multiplying");
+  }
+  // cuBLAS may put the batch on an axis of the grid that ends at 65,535.
+  for (Index i = 0; i < repeat.count; i += kMostBlocks) {
+    CheckBlas(cublasGemmStridedBatchedEx(
+                  handle, left.operation, right.operation, m, n, k, &alpha,
+                  a.data + i * repeat.a_stride, types.operands, left.leading, repeat.a_stride,
+                  b.data + i * repeat.b_stride, types.operands, right.leading, repeat.b_stride,
+                  &beta, c.data + i * repeat.c_stride, types.result, target.leading,
+                  repeat.c_stride, BlasSize(std::min(repeat.count - i, +kMostBlocks)),
+                  types.arithmetic, CUBLAS_GEMM_DEFAULT),
+              "multiplying");
+  }
+}
 
 }  // namespace
 
-// Every size is below 2^31, because every array's is.
+Precision OnTensorCores(const Device& device, Precision precision) {
+  constexpr int kVolta = 7, kAmpere = 8;
+  const int needed = precision == Precision::kFloat16 ? kVolta : kAmpere;
+  const bool has_it = Attribute(device, cudaDevAttrComputeCapabilityMajor) >= needed;
+  return has_it ? precision : Precision::kFloat32;
+}
+
 template <class T>
 void Gemm(const Device& device, const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
-          Update<T> update, Repeat repeat) {
-  if (c.rows == 0 || c.cols == 0) return;
-  // cuBLAS may put the batch on an axis of the grid that ends at 65,535.
-  const Index most = a.cols == 0 ? 1 : kMostBlocks;
-  if (repeat.count > most) {
-    for (Index i = 0; i < repeat.count; i += most) {
-      Gemm(device, a.Shifted(i * repeat.a_stride), b.Shifted(i * repeat.b_stride),
-           c.Shifted(i * repeat.c_stride), update,
-           {std::min(most, repeat.count - i), repeat.a_stride, repeat.b_stride, repeat.c_stride});
-    }
-    return;
-  }
-  if (a.cols == 0) return update.add ? void() : Fill(device, c, T{0});
-  if (!IsColumnMajor(c)) {
-    return Gemm(device, b.Transposed(), a.Transposed(), c.Transposed(), update,
-                repeat.Transposed());
-  }
-  const Layout left(a), right(b), target(c);
-  const int m = c.rows, n = c.cols, k = a.cols;
-  const T alpha = update.factor, beta = update.add ? 1 : 0;
-  const cublasHandle_t handle = HandleFor(device);
-  CheckBlas(
-      repeat.count == 1
-          ? SingleGemm(T{})(handle, left.operation, right.operation, m, n, k, &alpha, a.data,
-                            left.leading, b.data, right.leading, &beta, c.data, target.leading)
-          : StridedBatchedGemm(T{})(handle, left.operation, right.operation, m, n, k, &alpha,
-                                    a.data, left.leading, repeat.a_stride, b.data, right.leading,
-                                    repeat.b_stride, &beta, c.data, target.leading, repeat.c_stride,
-                                    static_cast<int>(repeat.count)),
-      "multiplying");
+          Update<T> update, Repeat repeat, Precision precision) {
+  const bool tf32 = precision == Precision::kTf32 && OnTensorCores(device, precision) == precision;
+  Multiply(device, a, b, c, update, repeat,
+           std::is_same_v<T, double>
+               ? Types{CUDA_R_64F, CUDA_R_64F, CUBLAS_COMPUTE_64F}
+               : Types{CUDA_R_32F, CUDA_R_32F,
+                       tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F});
 }
 
-bool HasBfloat16Cores(const Device& device) {
-  int major = 0;
-  Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device.ordinal),
-        "asking for the GPU's generation");
-  return major >= 8;
-}
-
-void GemmOnTensorCores(const Device& device, const Matrix<std::uint16_t>& a,
-                       const Matrix<std::uint16_t>& b, const Matrix<float>& c,
-                       Update<float> update) {
-  if (c.rows == 0 || c.cols == 0) return;
-  if (a.cols == 0) return update.add ? void() : Fill(device, c, 0.0f);
-  if (!IsColumnMajor(c)) {
-    return GemmOnTensorCores(device, b.Transposed(), a.Transposed(), c.Transposed(), update);
-  }
-  const Layout left(a), right(b), target(c);
-  const int m = c.rows, n = c.cols, k = a.cols;
-  const float alpha = update.factor, beta = update.add ? 1 : 0;
-  CheckBlas(
-      cublasGemmEx(HandleFor(device), left.operation, right.operation, m, n, k, &alpha, a.data,
-                   CUDA_R_16BF, left.leading, b.data, CUDA_R_16BF, right.leading, &beta, c.data,
-                   CUDA_R_32F, target.leading, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-      "multiplying");
+void Gemm(const Device& device, const Matrix<std::uint16_t>& a, const Matrix<std::uint16_t>& b,
+          const Matrix<float>& c, Update<float> update, Precision precision) {
+  const cudaDataType_t type = precision == Precision::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
+  Multiply(device, a, b, c, update, {}, {type, CUDA_R_32F, CUBLAS_COMPUTE_32F});
 }
 
 template void Gemm(const Device&, const Matrix<float>&, const Matrix<float>&, const Matrix<float>&,
-                   Update<float>, Repeat);
+                   Update<float>, Repeat, Precision);
 template void Gemm(const Device&, const Matrix<double>&, const Matrix<double>&,
-                   const Matrix<double>&, Update<double>, Repeat);
+                   const Matrix<double>&, Update<double>, Repeat, Precision);
 
 }  // namespace mxop::cuda

@@ -6,17 +6,18 @@
 
 namespace mxop::cuda {
 
-// Updates `c` with a * b. Each of the three may be row-major or column-major.
+// The best that the GPU's tensor cores make of a precision: float16 from Volta on, and the others
+// from Ampere on. Float32 if they lack it.
+Precision OnTensorCores(const Device& device, Precision precision);
+
+// Updates `c` with a * b. Each of the three may be row-major or column-major. For float, a
+// precision of TF32 permits that rounding.
 template <class T>
 void Gemm(const Device& device, const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
-          Update<T> update = {}, Repeat repeat = {});
+          Update<T> update = {}, Repeat repeat = {}, Precision precision = Precision::kFloat32);
 
-// Whether the GPU is of the Ampere generation or later.
-bool HasBfloat16Cores(const Device& device);
-
-// Gemm for operands that are the bits of bfloat16 values, on a GPU that HasBfloat16Cores.
-void GemmOnTensorCores(const Device& device, const Matrix<std::uint16_t>& a,
-                       const Matrix<std::uint16_t>& b, const Matrix<float>& c,
-                       Update<float> update);
+// The same for operands that are the bits of a 16-bit type that is OnTensorCores.
+void Gemm(const Device& device, const Matrix<std::uint16_t>& a, const Matrix<std::uint16_t>& b,
+          const Matrix<float>& c, Update<float> update, Precision precision);
 
 }  // namespace mxop::cuda

@@ -24,7 +24,7 @@ template <class T>
 void Gemm(const Device& device, const Factor<T>& a, const Factor<T>& b, const Matrix<T>& c,
           Update<T> update = {}) {
   if constexpr (std::is_same_v<T, float>) {
-    if (a.is_narrow) return GemmOnTensorCores(device, a.narrow, b.narrow, c, update);
+    if (a.is_narrow) return Gemm(device, a.narrow, b.narrow, c, update, Precision::kBfloat16);
   }
   Gemm(device, a.wide, b.wide, c, update);
 }
@@ -35,7 +35,7 @@ class Rounder {
  public:
   Rounder(Arena& arena, const Device& device, Precision precision, Index rows, Index cols)
       : rounds_(precision == Precision::kBfloat16),
-        buffer_{rounds_ && HasBfloat16Cores(device), {}, {}} {
+        buffer_{rounds_ && OnTensorCores(device, precision) == precision, {}, {}} {
     const Index stride = RoundUp(cols, 8);  // Tensor cores want rows that start 16 bytes apart.
     if (buffer_.is_narrow) {
       buffer_.narrow = RowMajor(arena.Take<std::uint16_t>(rows * stride), rows, stride);

@@ -21,8 +21,28 @@
 
 namespace mxop::cuda {
 
+inline std::string HowToRebuild() {
+  return Text(". mxop_ext was built with CUDA ", CUDART_VERSION / 1000, ".",
+              CUDART_VERSION % 1000 / 10,
+              ". Rebuild it with the nvcc of your MXNet's CUDA version (CUDA 13 needs driver 580, "
+              "and has dropped the V100 and older GPUs), and with your GPU among "
+              "CMAKE_CUDA_ARCHITECTURES: see docs/gpu.md");
+}
+
 inline void Check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess) Fail("CUDA failed while ", action, ": ", cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // If the runtime is shared, MXNet would take the error for its own.
+  const bool wrong_build =
+      status == cudaErrorInsufficientDriver || status == cudaErrorNoKernelImageForDevice ||
+      status == cudaErrorInvalidDeviceFunction || status == cudaErrorUnsupportedPtxVersion;
+  Fail("CUDA failed while ", action, ": ", cudaGetErrorString(status),
+       wrong_build ? HowToRebuild() : "");
+}
+
+inline int Attribute(const Device& device, cudaDeviceAttr attribute) {
+  int value = 0;
+  Check(cudaDeviceGetAttribute(&value, attribute, device.ordinal), "asking about the GPU");
+  return value;
 }
 
 inline cudaStream_t StreamOf(const Device& device) {

@@ -1,4 +1,4 @@
-#include "host/operator.h"
+#include "definition/operator.h"
 #include "operator/batch_l2_norm_squared/batch_l2_norm_squared.h"
 
 namespace mxop {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "host/operator.h"
+#include "definition/operator.h"
 
 namespace mxop {
 namespace {

@@ -1,5 +1,5 @@
 #include "operator/inv/inv_op.h"
-#include "host/operator.h"
+#include "definition/operator.h"
 
 namespace mxop {
 namespace {

@@ -1,7 +1,7 @@
 // The elimination as inv and solve run it.
 #pragma once
 
-#include "host/call.h"
+#include "definition/call.h"
 #include "operator/inv/inv.h"
 
 namespace mxop {

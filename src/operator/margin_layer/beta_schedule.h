@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <optional>
 
-#include "host/options.h"
+#include "definition/options.h"
 
 namespace mxop {
 

@@ -1,7 +1,7 @@
 #include <map>
 #include <mutex>
 
-#include "host/operator.h"
+#include "definition/operator.h"
 #include "operator/margin_layer/beta_schedule.h"
 #include "operator/margin_layer/margin_layer.h"
 

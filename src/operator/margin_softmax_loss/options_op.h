@@ -1,7 +1,7 @@
 // What the definitions of the loss and of the operators around it have in common.
 #pragma once
 
-#include "host/operator.h"
+#include "definition/operator.h"
 #include "operator/margin_softmax_loss/margin_softmax_loss.h"
 
 namespace mxop {

@@ -1,7 +1,7 @@
 // Broadcasting and products on an operator's arrays, for matmul and for the gradients of others.
 #pragma once
 
-#include "host/operator.h"
+#include "definition/operator.h"
 #include "operator/matmul/matmul.h"
 
 namespace mxop {

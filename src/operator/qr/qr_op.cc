@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "host/operator.h"
+#include "definition/operator.h"
 #include "operator/qr/qr.h"
 
 namespace mxop {

@@ -2,7 +2,7 @@
 // worker thread, and because the library exports nothing but MXNet's entry points.
 #include <algorithm>
 
-#include "host/operator.h"
+#include "definition/operator.h"
 
 namespace mxop {
 namespace {

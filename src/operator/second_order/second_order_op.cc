@@ -1,9 +1,9 @@
 // The switch for the second order of MXNet's own operators. rule.h says what the rules are.
 #include <mutex>
 
-#include "host/operator.h"
-#include "host/repairs.h"
-#include "host/services.h"
+#include "bridge/repairs.h"
+#include "bridge/services.h"
+#include "definition/operator.h"
 #include "operator/second_order/rule.h"
 
 namespace mxop::second_order {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "host/recorded_gradients.h"
+#include "bridge/recorded_gradients.h"
 
 namespace mxop::second_order {
 

@@ -3,7 +3,7 @@
 // python/mxop_ext/gluon/_sampling.py gives each call a leaf of its own that *writes* to the
 // parameter's gradient buffer, and records this node above it. What the leaf then gets is the sum
 // of the new gradient and of what the buffer holds when the backward pass reaches it.
-#include "host/operator.h"
+#include "definition/operator.h"
 
 namespace mxop {
 namespace {

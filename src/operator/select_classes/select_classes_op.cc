@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "host/operator.h"
+#include "definition/operator.h"
 #include "operator/select_classes/select_classes.h"
 
 namespace mxop {

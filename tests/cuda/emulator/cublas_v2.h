@@ -5,15 +5,23 @@
 #include <memory>
 
 #include "cuda_runtime.h"
+#include "formats.h"
 
 enum cublasStatus_t {
   CUBLAS_STATUS_SUCCESS,
   CUBLAS_STATUS_NOT_INITIALIZED,
+  CUBLAS_STATUS_ALLOC_FAILED = 3,
   CUBLAS_STATUS_INVALID_VALUE = 7,
+  CUBLAS_STATUS_ARCH_MISMATCH,
+  CUBLAS_STATUS_EXECUTION_FAILED = 13,
   CUBLAS_STATUS_NOT_SUPPORTED = 15
 };
-enum cudaDataType_t { CUDA_R_32F, CUDA_R_16BF = 14 };
-enum cublasComputeType_t { CUBLAS_COMPUTE_32F = 68 };
+enum cudaDataType_t { CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 14 };
+enum cublasComputeType_t {
+  CUBLAS_COMPUTE_32F = 68,
+  CUBLAS_COMPUTE_64F = 70,
+  CUBLAS_COMPUTE_32F_FAST_TF32 = 77
+};
 enum cublasGemmAlgo_t { CUBLAS_GEMM_DEFAULT = -1 };
 enum cublasOperation_t { CUBLAS_OP_N, CUBLAS_OP_T };
 struct cublasContext {};
@@ -30,16 +38,6 @@ inline cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t) {
 }
 
 namespace emulator {
-
-struct Bfloat16 {
-  operator float() const {
-    const std::uint32_t word = std::uint32_t{bits} << 16;
-    float value;
-    std::memcpy(&value, &word, sizeof(value));
-    return value;
-  }
-  std::uint16_t bits;
-};
 
 // `sums` is column-major.
 void MultiplyRowsByColumns(const double* rows, const double* columns, long long m, long long n,
@@ -92,36 +90,47 @@ cublasStatus_t GemmStridedBatched(cublasHandle_t handle, cublasOperation_t trans
   return CUBLAS_STATUS_SUCCESS;
 }
 
-template <class T>
-cublasStatus_t Gemm(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb,
-                    int m, int n, int k, const T* alpha, const T* a, int lda, const T* b, int ldb,
-                    const T* beta, T* c, int ldc) {
-  return GemmStridedBatched(handle, transa, transb, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c,
-                            ldc, 0, 1);
-}
-
 }  // namespace emulator
 
-// Only for bfloat16 operands and a float32 result, which needs compute capability 8.
+// Only for the combinations of types that the kernels use. Like cuBLAS, it takes TF32 for a
+// permission, which NVIDIA_TF32_OVERRIDE=0 withdraws.
+inline cublasStatus_t cublasGemmStridedBatchedEx(
+    cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb, int m, int n, int k,
+    const void* alpha, const void* a, cudaDataType_t a_type, int lda, long long a_stride,
+    const void* b, cudaDataType_t b_type, int ldb, long long b_stride, const void* beta, void* c,
+    cudaDataType_t c_type, int ldc, long long c_stride, int count, cublasComputeType_t arithmetic,
+    cublasGemmAlgo_t) {
+  const auto multiply = [&](auto operand, auto result) {
+    using In = decltype(operand);
+    using T = decltype(result);
+    return emulator::GemmStridedBatched(
+        handle, transa, transb, m, n, k, static_cast<const T*>(alpha), static_cast<const In*>(a),
+        lda, a_stride, static_cast<const In*>(b), ldb, b_stride, static_cast<const T*>(beta),
+        static_cast<T*>(c), ldc, c_stride, count);
+  };
+  int major = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  const bool wide = a_type == CUDA_R_64F;
+  if (b_type != a_type || c_type != (wide ? CUDA_R_64F : CUDA_R_32F) ||
+      (arithmetic == CUBLAS_COMPUTE_64F) != wide || (a_type == CUDA_R_16BF && major < 8)) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+  if (wide) return multiply(double{}, double{});
+  if (a_type == CUDA_R_16F) return multiply(emulator::Float16{}, float{});
+  if (a_type == CUDA_R_16BF) return multiply(emulator::Bfloat16{}, float{});
+  const char* const override = std::getenv("NVIDIA_TF32_OVERRIDE");
+  const bool tf32 = arithmetic == CUBLAS_COMPUTE_32F_FAST_TF32 && major >= 8 &&
+                    (override == nullptr || std::strcmp(override, "0") != 0);
+  return tf32 ? multiply(emulator::Tf32{}, float{}) : multiply(float{}, float{});
+}
+
 inline cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa,
                                    cublasOperation_t transb, int m, int n, int k, const void* alpha,
                                    const void* a, cudaDataType_t a_type, int lda, const void* b,
                                    cudaDataType_t b_type, int ldb, const void* beta, void* c,
-                                   cudaDataType_t c_type, int ldc, cublasComputeType_t,
-                                   cublasGemmAlgo_t) {
-  int major = 0;
-  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
-  if (major < 8 || a_type != CUDA_R_16BF || b_type != CUDA_R_16BF || c_type != CUDA_R_32F) {
-    return CUBLAS_STATUS_NOT_SUPPORTED;
-  }
-  using emulator::Bfloat16;
-  return emulator::GemmStridedBatched(
-      handle, transa, transb, m, n, k, static_cast<const float*>(alpha),
-      static_cast<const Bfloat16*>(a), lda, 0, static_cast<const Bfloat16*>(b), ldb, 0,
-      static_cast<const float*>(beta), static_cast<float*>(c), ldc, 0, 1);
+                                   cudaDataType_t c_type, int ldc, cublasComputeType_t arithmetic,
+                                   cublasGemmAlgo_t algorithm) {
+  return cublasGemmStridedBatchedEx(handle, transa, transb, m, n, k, alpha, a, a_type, lda, 0, b,
+                                    b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, arithmetic,
+                                    algorithm);
 }
-
-inline constexpr auto cublasSgemm = emulator::Gemm<float>;
-inline constexpr auto cublasDgemm = emulator::Gemm<double>;
-inline constexpr auto cublasSgemmStridedBatched = emulator::GemmStridedBatched<float>;
-inline constexpr auto cublasDgemmStridedBatched = emulator::GemmStridedBatched<double>;

@@ -4,13 +4,17 @@
 // It stops the process at a launch that a GPU would refuse, at a barrier or shuffle that not all
 // threads reach, and when host code touches memory from cudaMalloc. ASan sees shared memory at its
 // exact size, and TSan sees only the ordering that CUDA promises. Setting MXOP_EMULATOR_REVERSE
-// runs blocks, warps and lanes backwards, and MXOP_EMULATOR_TURING makes it a GPU without bfloat16.
+// runs blocks, warps and lanes backwards, and MXOP_EMULATOR_GENERATION makes it a Pascal (6) or a
+// Turing (7) in place of an A100 (8).
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
+
+#define CUDART_VERSION 11070
 
 #define __global__
 #define __device__
@@ -22,7 +26,15 @@ struct dim3 {
   unsigned x, y, z;
 };
 
-enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation = 2, cudaErrorInvalidConfiguration = 9 };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorMemoryAllocation = 2,
+  cudaErrorInvalidConfiguration = 9,
+  cudaErrorInsufficientDriver = 35,
+  cudaErrorInvalidDeviceFunction = 98,
+  cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorUnsupportedPtxVersion = 222
+};
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost };
 using cudaStream_t = struct CUstream_st*;
 
@@ -36,9 +48,16 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 
-enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor = 75 };
-inline cudaError_t cudaDeviceGetAttribute(int* major, cudaDeviceAttr, int) {
-  *major = std::getenv("MXOP_EMULATOR_TURING") == nullptr ? 8 : 7;
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+enum cudaDeviceAttr {
+  cudaDevAttrComputeCapabilityMajor = 75,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin = 97
+};
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  const char* const chosen = std::getenv("MXOP_EMULATOR_GENERATION");
+  const int major = chosen == nullptr ? 8 : std::atoi(chosen);
+  const int shared_kib = major >= 8 ? 163 : major == 7 ? 64 : 48;
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? major : shared_kib << 10;
   return cudaSuccess;
 }
 
@@ -50,8 +69,10 @@ struct Place {
 const Place& CurrentPlace();
 char* SharedMemory();
 
-void RunGrid(dim3 grid, dim3 block, std::size_t shared_bytes, void (*run)(const void*),
-             const void* context);
+// `function` tells kernels apart.
+cudaError_t AllowSharedBytes(const void* function, int bytes);
+cudaError_t RunGrid(const void* function, dim3 grid, dim3 block, std::size_t shared_bytes,
+                    void (*run)(const void*), const void* context);
 void SyncBlock();
 // These wait for the warp. Only the first orders its memory.
 void SyncWarp(unsigned mask);
@@ -68,14 +89,9 @@ class DeviceAccess {
   DeviceAccess& operator=(const DeviceAccess&) = delete;
 };
 
-// Stands in for kernel<<<grid, block, shared_bytes>>>(arguments...).
-template <class... Parameters>
-void Launch(dim3 grid, dim3 block, std::size_t shared_bytes, void (*kernel)(Parameters...),
-            const Parameters&... arguments) {
-  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's arguments may take 4 KiB");
-  const auto call = [&] { kernel(arguments...); };
-  const auto run = [](const void* context) { (*static_cast<decltype(call)*>(context))(); };
-  RunGrid(grid, block, shared_bytes, run, &call);
+template <class... Parameters, std::size_t... kPlaces>
+void Call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<kPlaces...>) {
+  kernel(*static_cast<const Parameters*>(arguments[kPlaces])...);
 }
 
 template <class T, class Combine>
@@ -88,6 +104,23 @@ T AtomicUpdate(T* place, Combine combine) {
 }
 
 }  // namespace emulator
+
+template <class... Parameters>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribute, int bytes) {
+  return emulator::AllowSharedBytes(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+template <class... Parameters>
+cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void** arguments,
+                             std::size_t shared_bytes, cudaStream_t) {
+  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's arguments may take 4 KiB");
+  const auto call = [&] {
+    emulator::Call(kernel, arguments, std::index_sequence_for<Parameters...>());
+  };
+  const auto run = [](const void* context) { (*static_cast<decltype(call)*>(context))(); };
+  return emulator::RunGrid(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, run,
+                           &call);
+}
 
 #define threadIdx (emulator::CurrentPlace().thread)
 #define blockIdx (emulator::CurrentPlace().block)

@@ -5,6 +5,7 @@
 // Even and odd blocks run on two separate sets of fibers, so races between blocks show too.
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <utility>
 
 #ifdef MXOP_TSAN
@@ -18,7 +19,7 @@ namespace emulator {
 namespace {
 
 constexpr unsigned kWarpSize = 32, kMostThreads = 1024;
-constexpr std::size_t kMostSharedBytes = 48 << 10;
+constexpr std::size_t kSharedWithoutAsking = 48 << 10;
 
 #ifdef MXOP_TSAN
 void Release(void* token) { __tsan_release(token); }
@@ -59,6 +60,7 @@ Place place;
 void (*kernel)(const void*);
 const void* kernel_context;
 std::uint64_t launch_token;
+std::map<const void*, std::size_t> allowed_shared_bytes;
 thread_local cudaError_t last_error = cudaSuccess;
 
 [[noreturn]] void Stop(const char* message) {
@@ -163,15 +165,23 @@ unsigned Ballot(unsigned mask, bool vote) {
   return bits;
 }
 
-void RunGrid(dim3 grid, dim3 block, std::size_t shared_bytes, void (*run)(const void*),
-             const void* context) {
-  if (grid.y * grid.z * block.y * block.z != 1) Stop("only one-dimensional launches are emulated");
-  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads ||
-      shared_bytes > kMostSharedBytes) {
-    last_error = cudaErrorInvalidConfiguration;
-    return;
-  }
+cudaError_t AllowSharedBytes(const void* function, int bytes) {
+  int most = 0;
+  cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0);
+  if (bytes > most) return last_error = cudaErrorInvalidConfiguration;
   const DeviceAccess access;
+  allowed_shared_bytes[function] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t RunGrid(const void* function, dim3 grid, dim3 block, std::size_t shared_bytes,
+                    void (*run)(const void*), const void* context) {
+  if (grid.y * grid.z * block.y * block.z != 1) Stop("only one-dimensional launches are emulated");
+  const DeviceAccess access;
+  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads ||
+      shared_bytes > std::max(kSharedWithoutAsking, allowed_shared_bytes[function])) {
+    return last_error = cudaErrorInvalidConfiguration;
+  }
   const bool reverse = std::getenv("MXOP_EMULATOR_REVERSE") != nullptr;
   kernel = run;
   kernel_context = context;
@@ -192,6 +202,7 @@ void RunGrid(dim3 grid, dim3 block, std::size_t shared_bytes, void (*run)(const 
     Acquire(&each.finish_token);
     std::free(each.shared);
   }
+  return cudaSuccess;
 }
 
 }  // namespace emulator

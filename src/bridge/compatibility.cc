@@ -1,4 +1,4 @@
-#include "host/compatibility.h"
+#include "bridge/compatibility.h"
 
 #include <dlfcn.h>
 #include <elf.h>
@@ -8,8 +8,8 @@
 #include <cstring>
 #include <fstream>
 
-#include "host/abi.h"
-#include "host/services.h"
+#include "bridge/abi.h"
+#include "bridge/services.h"
 
 namespace mxop {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <mxnet/imperative.h>
 
-#include "host/abi.h"
+#include "bridge/abi.h"
 
 namespace mxop {
 

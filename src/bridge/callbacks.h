@@ -6,7 +6,7 @@
 #include <new>
 #include <string>
 
-#include "host/graph.h"
+#include "definition/graph.h"
 
 namespace mxop {
 

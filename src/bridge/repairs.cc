@@ -1,4 +1,4 @@
-#include "host/repairs.h"
+#include "bridge/repairs.h"
 
 #include <dlfcn.h>
 #include <mxnet/c_api.h>
@@ -7,8 +7,8 @@
 #include <set>
 #include <utility>
 
-#include "host/abi.h"
-#include "host/services.h"
+#include "bridge/abi.h"
+#include "bridge/services.h"
 
 namespace mxop {
 namespace {

@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
-#include "host/spec.h"
-#include "host/states.h"
+#include "bridge/states.h"
+#include "definition/spec.h"
 
 namespace mxop {
 

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "host/spec.h"
+#include "definition/spec.h"
 
 // Adds the operator that `definition()` returns to the library.
 #define MXOP_REGISTER(definition) \

@@ -1,13 +1,13 @@
-#include "host/recorded_gradients.h"
+#include "bridge/recorded_gradients.h"
 
 #include <mxnet/c_api.h>
 
 #include <algorithm>
 #include <set>
 
-#include "host/abi.h"
-#include "host/callbacks.h"
-#include "host/record.h"
+#include "bridge/abi.h"
+#include "bridge/callbacks.h"
+#include "bridge/record.h"
 
 namespace mxop {
 namespace {

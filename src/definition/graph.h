@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "host/options.h"
+#include "definition/options.h"
 
 namespace mxop {
 

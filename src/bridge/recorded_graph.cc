@@ -4,9 +4,9 @@
 #include <set>
 #include <vector>
 
-#include "host/abi.h"
-#include "host/record.h"
-#include "host/recorded_gradients.h"
+#include "bridge/abi.h"
+#include "bridge/record.h"
+#include "bridge/recorded_gradients.h"
 
 namespace mxop {
 namespace {

@@ -1,4 +1,4 @@
-#include "host/scratch.h"
+#include "bridge/scratch.h"
 
 #include <mxnet/storage.h>
 
@@ -10,7 +10,7 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-#include "host/services.h"
+#include "bridge/services.h"
 #include "kernel/error.h"
 #include "kernel/matrix.h"
 

@@ -1,5 +1,5 @@
-// Everything about an operator, in a form that needs no templates. host/operator.h fills it in and
-// host/registration.cc hands it to MXNet.
+// Everything about an operator, in a form that needs no templates. definition/operator.h fills it
+// in and bridge/registration.cc hands it to MXNet.
 #pragma once
 
 #include <any>
@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "host/call.h"
-#include "host/graph.h"
-#include "host/inference.h"
-#include "host/options.h"
+#include "definition/call.h"
+#include "definition/graph.h"
+#include "definition/inference.h"
+#include "definition/options.h"
 
 namespace mxop {
 

@@ -1,4 +1,4 @@
-#include "host/options.h"
+#include "definition/options.h"
 
 #include <algorithm>
 #include <locale>

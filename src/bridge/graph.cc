@@ -1,7 +1,7 @@
-#include "host/graph.h"
+#include "definition/graph.h"
 
-#include "host/abi.h"
-#include "host/callbacks.h"
+#include "bridge/abi.h"
+#include "bridge/callbacks.h"
 
 namespace mxop {
 

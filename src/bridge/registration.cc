@@ -1,10 +1,10 @@
 // Enters operators into MXNet's registry.
 #include <algorithm>
 
-#include "host/abi.h"
-#include "host/callbacks.h"
-#include "host/pass.h"
-#include "host/services.h"
+#include "bridge/abi.h"
+#include "bridge/callbacks.h"
+#include "bridge/pass.h"
+#include "bridge/services.h"
 
 namespace mxop {
 namespace {

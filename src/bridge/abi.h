@@ -27,7 +27,7 @@
 #include <utility>
 #include <vector>
 
-#include "host/options.h"
+#include "definition/options.h"
 
 namespace mxop::abi {
 

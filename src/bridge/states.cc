@@ -1,9 +1,9 @@
-#include "host/states.h"
+#include "bridge/states.h"
 
 #include <algorithm>
 #include <iterator>
 
-#include "host/services.h"
+#include "bridge/services.h"
 
 namespace mxop {
 

@@ -1,4 +1,4 @@
-#include "host/services.h"
+#include "bridge/services.h"
 
 #include <dmlc/logging.h>
 #include <mxnet/c_api.h>
@@ -9,7 +9,7 @@
 #include <cstring>
 #include <memory>
 
-#include "host/call.h"
+#include "definition/call.h"
 
 // libmxnet exports this class but ships no header for it. Unlike omp_get_max_threads, it knows
 // about reserved cores and about forked workers, in which OpenMP must not be used.

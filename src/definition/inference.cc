@@ -1,4 +1,4 @@
-#include "host/inference.h"
+#include "definition/inference.h"
 
 #include <algorithm>
 #include <limits>

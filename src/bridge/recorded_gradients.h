@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "host/graph.h"
-#include "host/inference.h"
+#include "definition/graph.h"
+#include "definition/inference.h"
 
 namespace mxop {
 

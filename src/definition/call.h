@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "host/inference.h"
+#include "definition/inference.h"
 #include "kernel/device.h"
 #include "kernel/labels.h"
 #include "kernel/stored_rows.h"

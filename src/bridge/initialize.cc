@@ -2,8 +2,8 @@
 #include <dmlc/registry.h>
 #include <nnvm/op.h>
 
-#include "host/compatibility.h"
-#include "host/spec.h"
+#include "bridge/compatibility.h"
+#include "definition/spec.h"
 
 // Last, because it carries its own copy of dlpack.h.
 #include <mxnet/lib_api.h>

@@ -1,12 +1,12 @@
-#include "host/pass.h"
+#include "bridge/pass.h"
 
 #include <algorithm>
 #include <limits>
 
-#include "host/abi.h"
-#include "host/callbacks.h"
-#include "host/scratch.h"
-#include "host/services.h"
+#include "bridge/abi.h"
+#include "bridge/callbacks.h"
+#include "bridge/scratch.h"
+#include "bridge/services.h"
 
 namespace mxop {
 namespace {
