@@ -39,11 +39,11 @@ def _identity_like(x: mx.nd.NDArray) -> mx.nd.NDArray:
 
 
 KNOWN_VALUES = {
-    # The target's slope is cos(0.5) + sin(0.5) * 0.6 / 0.8.
+    # The target's slope is cos(0.5) + sin(0.5) * 0.6 / 0.8. These numbers lose nothing in TF32.
     "AmSoftmax": KnownValue(
-        lambda x: am_softmax(x, _identity_like(x), mx.nd.zeros(1), num_hidden=2),
-        argument=[[38.4, 51.2]],
-        value=[[9.15258, 51.2]],
+        lambda x: am_softmax(x, _identity_like(x), mx.nd.zeros(1), num_hidden=2, s=5),
+        argument=[[3, 4]],
+        value=[[0.715045, 4]],
         gradient=[[1.23715, 1]],
     ),
     # The target's logit is (x^2 - y^2) / |(x, y)| / 2 + x / 2.

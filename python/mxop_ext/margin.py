@@ -11,7 +11,7 @@ from ._invoke import Array, invoke, kind_of, operator_function
 Fallback = Literal["monotone", "linear", "easy", "none", "clip"]
 MarginGradient = Literal["exact", "straight"]
 Reduction = Literal["none", "mean", "sum"]
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "tf32", "float16"]
 
 
 def am_softmax(
@@ -165,6 +165,7 @@ def margin_softmax_loss(
     hard_shift: Array | None = None,
     reduction: Reduction = "none",
     gradient_samples: int | None = None,
+    check: bool = True,
     name: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """Returns each sample's cross-entropy under a margin softmax, of shape (N,).
@@ -191,8 +192,9 @@ def margin_softmax_loss(
         return_pred: Also returns the best class without the margin, in the label's type.
         label_smoothing: The share of the target's probability that is spread over all classes.
         sub_centers: The number of adjacent rows of ``weight`` for each class. The nearest counts.
-        precision: "bfloat16" rounds the operands of the matrix products, which is faster on
-            hardware that has the type. Lengths, sums and the target's angle are not rounded.
+        precision: What the operands of the matrix products are rounded to. "tf32" and "float16"
+            permit a GPU's tensor cores, and other devices compute in float32. "bfloat16" rounds on
+            every device. Lengths, sums and the target's angle are not rounded.
         margin_gradient: "straight" takes the margin for a constant shift of the target's cosine.
             Arrays of margins then get a zero gradient.
         interclass_threshold: Another class's cosine above this counts as 0, and gets no gradient.
@@ -204,6 +206,8 @@ def margin_softmax_loss(
         gradient_samples: With a number k, the gradient in training mode is an unbiased estimate:
             another class enters a row's with probability ``min(1, k * share)``, for its share of
             those classes' probability. The loss stays exact. The draws follow ``mx.random.seed``.
+        check: Whether a bad label is an error. Otherwise that row's loss and the gradients are NaN,
+            and a GPU is not waited for.
         name: The name of the symbol.
 
     Example:
@@ -221,6 +225,8 @@ def margin_softmax_loss(
     if hard_above is not None:
         inputs.update(hard_above=hard_above, hard_shift=hard_shift)
         options["use_hard_negatives"] = True
+    if check is not True:  # Symbol files name it only if they must, so older releases read them.
+        options["check"] = check
     if gradient_samples is not None:
         inputs["seed"], options["gradient_samples"] = new_seed(data), gradient_samples
     return invoke(

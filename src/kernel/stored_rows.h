@@ -4,6 +4,10 @@
 #include <cmath>
 #include <cstring>
 
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
 #include "kernel/matrix.h"
 
 namespace mxop {
@@ -29,14 +33,21 @@ MXOP_SHARED std::uint16_t ToBfloat16(float value) {
 // A float16 has 10 bits of mantissa for float32's 23, and an exponent bias of 15 for its 127. Its
 // denormals are multiples of 2^-24.
 MXOP_SHARED float FromFloat16(std::uint16_t bits) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(bits));
+#else
   const std::uint32_t magnitude = bits & 0x7fff;
   const std::uint32_t rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
   const float value = magnitude < 0x400 ? static_cast<float>(magnitude) * 0x1p-24f
                                         : BitCast<float>((magnitude << 13) + (rebias << 23));
   return bits & 0x8000 ? -value : value;
+#endif
 }
 
 MXOP_SHARED std::uint16_t ToFloat16(float value) {
+#ifdef __CUDA_ARCH__
+  return __half_as_ushort(__float2half_rn(value));
+#else
   const float size = std::fabs(value);
   const std::uint32_t bits = BitCast<std::uint32_t>(size);
   const std::uint32_t sign = BitCast<std::uint32_t>(value) >> 16 & 0x8000;
@@ -44,6 +55,16 @@ MXOP_SHARED std::uint16_t ToFloat16(float value) {
   // Floats near a half lie 2^-24 apart, so the addition does the rounding.
   if (size < 0x1p-14f) return sign | (BitCast<std::uint32_t>(size + 0.5f) & 0x7ff);
   return sign | (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+#endif
+}
+
+// `type` is float16 or bfloat16.
+MXOP_SHARED float FromNarrow(std::uint16_t bits, DType type) {
+  return type == DType::kFloat16 ? FromFloat16(bits) : FromBfloat16(bits);
+}
+
+MXOP_SHARED std::uint16_t ToNarrow(float value, DType type) {
+  return type == DType::kFloat16 ? ToFloat16(value) : ToBfloat16(value);
 }
 
 // Row-major and contiguous. Its type is the kernel's T, or 16 bits wide if T is float.
@@ -69,9 +90,7 @@ struct StoredRows {
 
   template <class T>
   MXOP_SHARED T Get(Index row, Index col) const {
-    if (!is_narrow()) return As<T>()(row, col);
-    const std::uint16_t bits = NarrowRow(row)[col];
-    return type == DType::kFloat16 ? FromFloat16(bits) : FromBfloat16(bits);
+    return is_narrow() ? FromNarrow(NarrowRow(row)[col], type) : As<T>()(row, col);
   }
 
   // The output must be wanted.
@@ -79,7 +98,7 @@ struct StoredRows {
   MXOP_SHARED void Put(Index row, Index col, T value) const {
     if (adds()) value += Get<T>(row, col);
     if (is_narrow()) {
-      NarrowRow(row)[col] = type == DType::kFloat16 ? ToFloat16(value) : ToBfloat16(value);
+      NarrowRow(row)[col] = ToNarrow(value, type);
     } else {
       As<T>()(row, col) = value;
     }

@@ -52,7 +52,7 @@ def _as_matrices(a: Any, b: Any) -> Any:
     return b[(None,) * (a.ndim - b.ndim)]
 
 
-_JOBS: dict[str, Callable[..., Any]] = {
+JOBS: dict[str, Callable[..., Any]] = {
     "arcface": _arcface,
     "topk": _topk,
     "qr": torch.linalg.qr,
@@ -121,7 +121,7 @@ def make_step(contender: str, case: Case, device: str = "cpu") -> Callable[[], l
     inputs = [torch.tensor(array, device=device, requires_grad=trains) for array in case.inputs()]
     constants = [torch.tensor(array, device=device).long() for array in case.constants()]
     output_grads = [torch.tensor(array, device=device) for array in case.output_grads()]
-    function = _JOBS[case.job]
+    function = JOBS[case.job]
     if case.job == "matmul":
         function = functools.partial(function, flags=case.flags)
     if contender == "PyTorch compiled":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -92,6 +93,7 @@ def _checks(library: Library, quick: bool) -> Iterator[tuple[str, Callable[[], N
 def verify(library: Library, quick: bool) -> bool:
     """Prints each failure and a count. `quick` does less, for the slow sanitizers."""
     passed = failed = 0
+    os.environ["MXNET_CUDA_ALLOW_TENSOR_CORE"] = "0"  # The layers' records are for float32.
     for name, check in _checks(library, quick):
         try:
             check()

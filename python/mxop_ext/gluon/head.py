@@ -47,6 +47,7 @@ _USUAL = {
     "margin_gradient": "exact",
     "reduction": "none",
     "gradient_samples": None,
+    "check": True,
 }
 
 
@@ -72,13 +73,16 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         interclass_threshold: Another class's cosine above this counts as 0, and gets no gradient.
         label_smoothing: The share of the target that is spread over all classes in use.
         sub_centers: How many centres a class has. Its cosine is the largest of theirs.
-        precision: "bfloat16" rounds the operands of the matrix products.
+        precision: What the operands of the matrix products are rounded to. "float16" is the
+            fastest on a GPU, and "bfloat16" on a CPU that has the type.
         ignore_label: Rows with this label have zero loss and gradient.
         reduction: "sum" adds up the weighted losses, and "mean" divides that by the number of rows
             that are not ignored. Both are over all devices and ranks.
         return_pred: Also returns the best class in use, without the margin.
         gradient_samples: Makes the gradient in training mode an unbiased estimate, for which a
             row's softmax draws up to about so many classes from all shards. The loss stays exact.
+        check: False saves the wait for a GPU's check of the labels: a bad one then gives NaN. A head
+            that samples or splits its classes reads the labels anyway, and always checks them.
         sample_rate: Below 1, a training step uses the batch's own classes, and others drawn
             uniformly up to this share of each shard. The weight's gradient is then row-sparse.
         devices: Contexts of this process over which the classes are split. One may be named twice.
@@ -131,6 +135,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         reduction: Reduction = "none",
         return_pred: bool = False,
         gradient_samples: int | None = None,
+        check: bool = True,
         sample_rate: float = 1.0,
         devices: Sequence[mx.Context] | None = None,
         comm: Any = None,
@@ -171,6 +176,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
                 "reduction": reduction,
                 "return_pred": return_pred,
                 "gradient_samples": gradient_samples,
+                "check": check,
             }
             _check_options(self._options)
             self._register_parameters()

@@ -107,9 +107,9 @@ Panels<To> Reinterpreted(const Panels<From>& b) {
 
 template <class T>
 RoundedGemm<T>::RoundedGemm(Arena& arena, Precision precision, Isa isa, Index rows, Index cols)
-    : operands_(precision == Precision::kFloat32 ? Operands::kAsTheyAre
-                : isa == Isa::kAvx512Bf16        ? Operands::kPaired
-                                                 : Operands::kRounded),
+    : operands_(precision != Precision::kBfloat16 ? Operands::kAsTheyAre
+                : isa == Isa::kAvx512Bf16         ? Operands::kPaired
+                                                  : Operands::kRounded),
       left_(arena.TakeMatrix<T>(operands_ == Operands::kAsTheyAre ? 0 : rows, cols)) {}
 
 template <class T>

@@ -98,12 +98,36 @@ struct TeamAlgebra {
   }
 };
 
-// From the host, on the whole device and on cuBLAS.
+// Substitute for at most kRows, with the column in registers: on a GPU, reading back what was just
+// written to global memory takes hundreds of cycles.
+template <int kRows, class T>
+__device__ void SubstituteInRegisters(const Matrix<T>& matrix, Triangle triangle,
+                                      const Matrix<T>& z, Index col) {
+  const int rows = static_cast<int>(matrix.rows);
+  const auto row_at = [&](int step) { return triangle.RowAt(step < rows ? step : 0, rows); };
+  T column[kRows];
+  MXOP_UNROLL for (int step = 0; step < kRows; ++step) column[step] = z(row_at(step), col);
+  MXOP_UNROLL for (int step = 0; step < kRows; ++step) {
+    if (step >= rows) break;
+    const Index i = row_at(step);
+    MXOP_UNROLL for (int earlier = 0; earlier < step; ++earlier) {
+      column[step] -= matrix(i, row_at(earlier)) * column[earlier];
+    }
+    if (!triangle.unit) column[step] /= matrix(i, i);
+  }
+  MXOP_UNROLL for (int step = 0; step < kRows; ++step) {
+    if (step < rows) z(row_at(step), col) = column[step];
+  }
+}
+
+// From the host, on the whole device and on cuBLAS. Each operation takes `count` matrices at once:
+// the one that it is given, and those that follow by its item_stride.
 template <class T>
 struct DeviceAlgebra {
   using Scalar = T;
   static constexpr Index kThinnestSlice = 512;  // Thinner ones would cost more in launches.
   const Device& device;
+  Index count = 1;
 
   // To find out, the host would have to wait for the device.
   template <class Condition>
@@ -111,17 +135,26 @@ struct DeviceAlgebra {
     return true;
   }
 
+  // value.Item(i) is the same function of the i-th matrices.
   template <class Value>
   void Assign(const Matrix<T>& target, Value value) const {
-    cuda::Assign(device, target, value);
+    ForEachElement(device, count, target.rows, target.cols,
+                   [=] __device__(Index item, Index i, Index j) {
+                     target.Item(item)(i, j) = value.Item(item)(i, j);
+                   });
   }
 
   void Copy(const Matrix<T>& source, const Matrix<T>& target, Update<T> update = {}) const {
-    cuda::Copy(device, source, target, update);
+    cuda::Copy(device, source, target, update, count);
   }
 
-  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update = {},
-                Repeat repeat = {}) const {
+  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
+                Update<T> update = {}) const {
+    Multiply(a, b, c, update, {count, a.item_stride, b.item_stride, c.item_stride});
+  }
+
+  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, Update<T> update,
+                Repeat repeat) const {
     Gemm(device, a, b, c, update, repeat);
   }
 
@@ -133,19 +166,20 @@ struct DeviceAlgebra {
       const Index first_later = triangle.lower ? first + rows : 0;
       const Matrix<T> diagonal = matrix.Block(first, first, rows, rows),
                       solved = z.Rows(first, rows);
-      ForEach<Thread>(device, z.cols, [=] __device__(Thread, Index col) {
-        Substitute(diagonal, triangle, solved, col);
+      ForEachElement(device, count, 1, z.cols, [=] __device__(Index item, Index, Index col) {
+        SubstituteInRegisters<kRows>(diagonal.Item(item), triangle, solved.Item(item), col);
       });
-      Gemm(device, matrix.Block(first_later, first, later, rows), solved,
-           z.Rows(first_later, later), Update<T>::Subtract());
+      Multiply(matrix.Block(first_later, first, later, rows), solved, z.Rows(first_later, later),
+               Update<T>::Subtract());
     }
   }
 
   void PermuteRows(const Matrix<T>& order, bool inversely, const Matrix<T>& source,
                    const Matrix<T>& target) const {
-    ForEach<Thread>(device, target.rows * target.cols, [=] __device__(Thread, Index i) {
-      MovePermuted(order, inversely, source, target, i / target.cols, i % target.cols);
-    });
+    ForEachElement(
+        device, count, target.rows, target.cols, [=] __device__(Index item, Index i, Index j) {
+          MovePermuted(order.Item(item), inversely, source.Item(item), target.Item(item), i, j);
+        });
   }
 };
 

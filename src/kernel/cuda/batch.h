@@ -1,7 +1,4 @@
-// Runs over a batch of matrices in one launch, with a thread, a warp or a block for each matrix.
-//
-// The sizes at which this changes course are estimates from the hardware's limits. They have not
-// been tuned on a GPU.
+// Runs over a batch of small matrices in one launch, with a thread, a warp or a block for each.
 #pragma once
 
 #include "kernel/cuda/algebra.h"
@@ -36,14 +33,6 @@ class TeamArena {
   Index used_ = 0;
 };
 
-// Whether to take the matrices one by one, each on the whole device. A team is one block at most,
-// so a few large matrices would leave most of the device idle. So would many very large
-// ones, because the workspace has room for few teams of that size.
-inline bool PreferWholeDevice(Index matrices, Index rows, Index cols) {
-  const double side = std::sqrt(1.0 * rows * cols);
-  return side > kLargestInTeams || (side > kLargestFewInTeams && 32.0 * matrices < side);
-}
-
 template <class Team, class T, class Body>
 void LaunchTeams(const Device& device, Index matrices, Index elements, T* global, Grid grid,
                  Body body) {
@@ -52,7 +41,7 @@ void LaunchTeams(const Device& device, Index matrices, Index elements, T* global
       [=] __device__(Team team, Index item) {
         const Index slot = threadIdx.x / Team::kSize;
         T* const block = global != nullptr ? global + blockIdx.x * grid.teams_in_block * elements
-                                           : reinterpret_cast<T*>(SharedMemory() + kReduceBytes);
+                                           : SharedScratch<T>();
         TeamArena<T> arena(block + slot * elements);
         body(team, item, arena);
         team.Sync();  // Before the next matrix takes over the scratch memory.
@@ -66,9 +55,11 @@ template <class T>
 class TeamPlan {
  public:
   // `scratch` has measured what one team needs.
-  TeamPlan(Arena& arena, Index matrices, Index rows, Index cols, const TeamArena<T>& scratch)
+  TeamPlan(Arena& arena, const Device& device, Index matrices, Index rows, Index cols,
+           const TeamArena<T>& scratch)
       : matrices_(matrices), elements_(scratch.used() | 1) {
-    constexpr Index kSharedBytes = (48 << 10) - kReduceBytes;  // What every GPU gives a block.
+    // Several teams share no more than this, so that a processor holds several such blocks.
+    constexpr Index kSharedBytes = (48 << 10) - kReduceBytes;
     constexpr Index kWorkspaceBytes = 128 << 20, kResidentBlocks = 1024;
     const Index bytes = elements_ * sizeof(T), fit = kSharedBytes / bytes;
     team_size_ = rows * cols <= 36 && fit >= kWarpSize ? Thread::kSize
@@ -79,7 +70,7 @@ class TeamPlan {
     const Index wanted =
         team_size_ == 1 ? (fit >= 2 * kWarpSize ? 2 : 1) * kWarpSize : Block::kSize / team_size_;
     grid_.teams_in_block = std::clamp<Index>(fit, 1, wanted);
-    if (fit >= 1) {
+    if (bytes <= MostSharedBytes(device)) {
       grid_.shared_bytes = grid_.teams_in_block * bytes;
     } else {
       grid_.most_blocks =
@@ -107,10 +98,11 @@ class TeamPlan {
 
 // The plan for teams that each build a Scratch(arena, sizes...).
 template <class Scratch, class T, class... Sizes>
-TeamPlan<T> PlanTeams(Arena& arena, Index matrices, Index rows, Index cols, Sizes... sizes) {
+TeamPlan<T> PlanTeams(Arena& arena, const Device& device, Index matrices, Index rows, Index cols,
+                      Sizes... sizes) {
   TeamArena<T> measure;
   Scratch(measure, rows, cols, sizes...);
-  return {arena, matrices, rows, cols, measure};
+  return {arena, device, matrices, rows, cols, measure};
 }
 
 }  // namespace mxop::cuda

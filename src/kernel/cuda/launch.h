@@ -10,8 +10,11 @@ namespace mxop::cuda {
 // Far more than any GPU runs at once, and within the limit of every grid.
 inline constexpr Index kMostBlocks = 65535;
 
+template <class Team>
+inline constexpr int kThreadsInBlock = Team::kSize > Block::kSize ? Team::kSize : Block::kSize;
+
 template <class Team, class Body>
-__global__ void __launch_bounds__(Block::kSize) TeamLoop(Index items, Body body) {
+__global__ void __launch_bounds__(kThreadsInBlock<Team>) TeamLoop(Index items, Body body) {
   const Index teams_in_block = blockDim.x / Team::kSize;
   const Index first = blockIdx.x * teams_in_block + threadIdx.x / Team::kSize;
   for (Index item = first; item < items; item += gridDim.x * teams_in_block) body(Team(), item);
@@ -31,7 +34,7 @@ struct Grid {
 // Calls body(team, item) for each item in [0, items).
 template <class Team, class Body>
 void ForEach(const Device& device, Index items, Body body,
-             Grid grid = {Block::kSize / Team::kSize}) {
+             Grid grid = {kThreadsInBlock<Team> / Team::kSize}) {
   if (items == 0) return;
   const dim3 blocks(
       static_cast<unsigned>(std::min(CeilDiv(items, grid.teams_in_block), grid.most_blocks)));
@@ -56,14 +59,6 @@ void ForEachElement(const Device& device, Index count, Index rows, Index cols, B
   ForEach<Thread>(device, count * rows * cols, [=] __device__(Thread, Index i) {
     const Index line = i / cols, item = count == 1 ? 0 : line / rows;
     body(item, line - item * rows, i - line * cols);
-  });
-}
-
-// Sets each element of a matrix to value(row, col).
-template <class T, class Value>
-void Assign(const Device& device, const Matrix<T>& target, Value value) {
-  ForEachElement(device, 1, target.rows, target.cols, [=] __device__(Index, Index row, Index col) {
-    target(row, col) = value(row, col);
   });
 }
 

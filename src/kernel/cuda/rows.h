@@ -6,41 +6,100 @@
 #include <limits>
 
 #include "kernel/cuda/team.h"
+#include "kernel/stored_rows.h"
 
 namespace mxop::cuda {
 
-template <class T>
-struct alignas(16) Pack {
-  static constexpr int kSize = 16 / sizeof(T);
+template <class T, int kCount = 16 / sizeof(T)>
+struct alignas(kCount * sizeof(T)) Pack {
+  static constexpr int kSize = kCount;
   T values[kSize];
 
   __device__ T& operator[](int i) { return values[i]; }
   __device__ T operator[](int i) const { return values[i]; }
+  __device__ Pack operator*(T factor) const {
+    Pack product;
+    for (int i = 0; i < kSize; ++i) product[i] = values[i] * factor;
+    return product;
+  }
 };
 
-template <class T>
+template <int kSize, class T>
 __device__ bool IsWholePack(const T* place, Index count) {
-  return count >= Pack<T>::kSize && reinterpret_cast<std::uintptr_t>(place) % alignof(Pack<T>) == 0;
+  return count >= kSize && reinterpret_cast<std::uintptr_t>(place) % alignof(Pack<T, kSize>) == 0;
+}
+
+template <class T, int kSize = Pack<T>::kSize>
+__device__ Pack<T, kSize> LoadAligned(const T* source) {
+  return *reinterpret_cast<const Pack<T, kSize>*>(source);
 }
 
 // Reads at most `count` elements. The others are zero.
-template <class T>
-__device__ Pack<T> Load(const T* source, Index count = Pack<T>::kSize) {
-  if (IsWholePack(source, count)) return *reinterpret_cast<const Pack<T>*>(source);
-  Pack<T> pack;
-  for (int i = 0; i < Pack<T>::kSize; ++i) pack[i] = i < count ? source[i] : 0;
+template <class T, int kSize = Pack<T>::kSize>
+__device__ Pack<T, kSize> Load(const T* source, Index count = kSize) {
+  if (IsWholePack<kSize>(source, count)) return LoadAligned<T, kSize>(source);
+  Pack<T, kSize> pack;
+  for (int i = 0; i < kSize; ++i) pack[i] = i < count ? source[i] : 0;
   return pack;
 }
 
-template <class T>
-__device__ void Store(T* target, const Pack<T>& pack, Index count = Pack<T>::kSize) {
-  if (IsWholePack(target, count)) {
-    *reinterpret_cast<Pack<T>*>(target) = pack;
+template <class T, int kSize>
+__device__ void Store(T* target, const Pack<T, kSize>& pack, Index count = kSize) {
+  if (IsWholePack<kSize>(target, count)) {
+    *reinterpret_cast<Pack<T, kSize>*>(target) = pack;
     return;
   }
-  for (int i = 0; i < Pack<T>::kSize; ++i) {
+  for (int i = 0; i < kSize; ++i) {
     if (i < count) target[i] = pack[i];
   }
+}
+
+// As many 16-bit values as a Pack<T> holds. Their `type` is float16 or bfloat16.
+template <class T>
+using NarrowPack = Pack<std::uint16_t, Pack<T>::kSize>;
+
+template <class T>
+__device__ NarrowPack<T> Narrowed(const Pack<T>& pack, DType type) {
+  NarrowPack<T> bits;
+  for (int i = 0; i < Pack<T>::kSize; ++i) bits[i] = ToNarrow(pack[i], type);
+  return bits;
+}
+
+template <class T>
+__device__ Pack<T> Widened(const NarrowPack<T>& bits, DType type) {
+  Pack<T> pack;
+  for (int i = 0; i < Pack<T>::kSize; ++i) pack[i] = FromNarrow(bits[i], type);
+  return pack;
+}
+
+// StoredRows's Get and Put, for a row's pack from `first` on.
+template <class T>
+__device__ Pack<T> Load(const StoredRows& stored, Index row, Index first) {
+  const Index count = stored.cols - first;
+  if (!stored.is_narrow()) return Load(stored.As<T>().Row(row) + first, count);
+  return Widened<T>(Load<std::uint16_t, Pack<T>::kSize>(stored.NarrowRow(row) + first, count),
+                    stored.type);
+}
+
+template <class T>
+__device__ void Put(const StoredRows& stored, Index row, Index first, Pack<T> pack) {
+  const Index count = stored.cols - first;
+  if (stored.adds()) {
+    const Pack<T> old = Load<T>(stored, row, first);
+    for (int i = 0; i < Pack<T>::kSize; ++i) pack[i] += old[i];
+  }
+  if (!stored.is_narrow()) return Store(stored.As<T>().Row(row) + first, pack, count);
+  Store(stored.NarrowRow(row) + first, Narrowed(pack, stored.type), count);
+}
+
+// The largest power of two up to `size`, within the range where it and its inverse are normal.
+template <class T>
+__device__ T PowerOfTwoBelow(T size) {
+  using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+  constexpr T kSmallest = std::numeric_limits<T>::min();
+  constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+  const T clamped = std::fmin(std::fmax(size, kSmallest), 1 / kSmallest);
+  return BitCast<T>(BitCast<Bits>(clamped) >> kMantissa << kMantissa);
 }
 
 // Calls body(first, count) for each pack's worth of [0, size). `count` may exceed a pack.
@@ -95,34 +154,36 @@ __device__ T LargestMagnitude(const Team& team, const T* values, Index size) {
   return Max(team, largest);
 }
 
-// The Euclidean length, without overflow or underflow on the way. NaN if an element is not finite.
+// The Euclidean length of element(i), without overflow or underflow on the way. NaN if one is not
+// finite.
+template <class T, class Team, class Element>
+__device__ double RescaledLength(const Team& team, Index size, Element element) {
+  T largest = std::numeric_limits<T>::min();
+  Spread(team, 0, size, [&](Index i) { largest = std::fmax(largest, std::fabs(element(i))); });
+  const double unit = Max(team, largest);
+  double sum = 0;
+  Spread(team, 0, size, [&](Index i) { sum += (element(i) / unit) * (element(i) / unit); });
+  return unit * std::sqrt(Sum(team, sum));
+}
+
+// The same, in one pass where that is safe.
 template <class Team, class T>
 __device__ double Length(const Team& team, const T* values, Index size) {
   const T squares = Dot(team, values, values, size);
   if (IsSafeSumOfSquares(squares)) return std::sqrt(static_cast<double>(squares));
-  const double largest =
-      std::fmax(LargestMagnitude(team, values, size), std::numeric_limits<T>::min());
-  double sum = 0;
-  Spread(team, 0, size, [&](Index i) { sum += (values[i] / largest) * (values[i] / largest); });
-  return largest * std::sqrt(Sum(team, sum));
+  return RescaledLength<T>(team, size, [&](Index i) { return values[i]; });
 }
 
-// target = f(source), or target += f(source).
-template <class Team, class T, class Map>
-__device__ void PutMapped(const Team& team, T* target, const T* source, Index size, bool add,
-                          Map f) {
-  SpreadPacks<T>(team, size, [&](Index first, Index count) {
-    const Pack<T> values = Load(source + first, count);
-    Pack<T> results = add ? Load(target + first, count) : Pack<T>{};
-    for (int i = 0; i < Pack<T>::kSize; ++i) results[i] += f(values[i]);
-    Store(target + first, results, count);
-  });
-}
-
+// target = factor * source, or target += factor * source.
 template <class Team, class T>
 __device__ void PutScaled(const Team& team, T* target, const T* source, T factor, Index size,
                           bool add) {
-  PutMapped(team, target, source, size, add, [=](T value) { return factor * value; });
+  SpreadPacks<T>(team, size, [&](Index first, Index count) {
+    const Pack<T> values = Load(source + first, count);
+    Pack<T> results = add ? Load(target + first, count) : Pack<T>{};
+    for (int i = 0; i < Pack<T>::kSize; ++i) results[i] += factor * values[i];
+    Store(target + first, results, count);
+  });
 }
 
 }  // namespace mxop::cuda

@@ -65,23 +65,27 @@ T Fetch(const Device& device, const T* value) {
   return copy;
 }
 
-// The lowest index that any thread has reported: how a kernel tells of a bad label or matrix.
+// The lowest index that any thread has reported: how a kernel tells of a bad matrix. If that is not
+// wanted, it does nothing, and nobody waits.
 class FirstIndex {
  public:
-  explicit FirstIndex(Arena& arena) : lowest_(arena.Take<unsigned long long>(1)) {}
+  FirstIndex(Arena& arena, bool wanted)
+      : wanted_(wanted), lowest_(arena.Take<unsigned long long>(1)) {}
 
-  void Reset(const Device& device) const { SetBytes(device, lowest_, 1, 0xff); }
-  __device__ void Report(Index index) const { atomicMin(lowest_, index); }
-  __device__ bool AnyReported() const { return *lowest_ != kNothing; }
+  void Reset(const Device& device) const { SetBytes(device, lowest_, wanted_ ? 1 : 0, 0xff); }
+  __device__ void Report(Index index) const {
+    if (wanted_) atomicMin(lowest_, index);
+  }
 
   // kNoIndex if nothing was reported.
   Index Read(const Device& device) const {
-    const unsigned long long lowest = Fetch(device, lowest_);
+    const unsigned long long lowest = wanted_ ? Fetch(device, lowest_) : kNothing;
     return lowest == kNothing ? kNoIndex : static_cast<Index>(lowest);
   }
 
  private:
   static constexpr unsigned long long kNothing = ~0ull;
+  bool wanted_;
   unsigned long long* lowest_;
 };
 

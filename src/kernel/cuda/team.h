@@ -14,6 +14,13 @@
 
 #include "kernel/cuda/runtime.h"
 
+// Goes before a loop over an array that must stay in registers.
+#ifdef __CUDACC__
+#define MXOP_UNROLL _Pragma("unroll")
+#else
+#define MXOP_UNROLL
+#endif
+
 namespace mxop::cuda {
 
 inline constexpr int kWarpSize = 32;
@@ -28,6 +35,12 @@ __device__ inline char* SharedMemory() {
 #else
   return emulator::SharedMemory();
 #endif
+}
+
+// The rest of it, which is the kernel's own.
+template <class T>
+__device__ T* SharedScratch() {
+  return reinterpret_cast<T*>(SharedMemory() + kReduceBytes);
 }
 
 struct Thread {
@@ -58,9 +71,10 @@ struct Warp {
   }
 };
 
-struct Block {
+template <int kThreads>
+struct BlockOf {
   using Part = Warp;
-  static constexpr int kSize = 256;
+  static constexpr int kSize = kThreads;
 
   __device__ int rank() const { return threadIdx.x; }
   __device__ void Sync() const { __syncthreads(); }
@@ -76,6 +90,7 @@ struct Block {
     return value;
   }
 };
+using Block = BlockOf<256>;
 
 template <class Team, class T>
 __device__ T Sum(const Team& team, T value) {

@@ -2,9 +2,8 @@
 // keeps a whole team busy where triangular solves would not. Step k then also divides row k by the
 // pivot, and column k, which would become a unit vector, takes the column of the inverse instead.
 // In the end the row swaps are undone on the columns.
-#include <tuple>
-
 #include "kernel/cuda/batch.h"
+#include "kernel/cuda/blocked.h"
 #include "operator/inv/inv.h"
 
 namespace mxop::cuda {
@@ -14,16 +13,23 @@ template <class T>
 struct Elimination {
   MXOP_ON_EITHER_SIDE
   template <class AnyArena>
-  MXOP_SHARED Elimination(AnyArena& arena, Index n, Index)
-      : a(arena.template TakeMatrix<T>(n, n)),
+  MXOP_SHARED Elimination(AnyArena& arena, Index n, Index cols)
+      : a(arena.template TakeMatrix<T>(n, cols)),
         factors(arena.template Take<T>(n)),
         row_order(arena.template Take<int>(n)) {}
 
-  // The first of the largest, or a NaN.
+  // In a RunArena.
+  __device__ Elimination Item(Index item) const {
+    Elimination work = *this;
+    work.a = a.Item(item), work.factors += item * a.rows, work.row_order += item * a.rows;
+    return work;
+  }
+
+  // The first of the largest from row k on, or a NaN.
   template <class Team>
-  __device__ Index FindPivot(const Team& team, Index k) const {
+  __device__ Index FindPivot(const Team& team, Index k, Index col) const {
     const auto size = [&](Index i) {
-      return a(i, k) != a(i, k) ? T{INFINITY} : std::fabs(a(i, k));
+      return a(i, col) != a(i, col) ? T{INFINITY} : std::fabs(a(i, col));
     };
     T largest = 0;
     Spread(team, k, a.rows, [&](Index i) { largest = std::fmax(largest, size(i)); });
@@ -33,30 +39,32 @@ struct Elimination {
     return Min(team, row);
   }
 
-  // Steps [first, end) of inv.h. Whole rows are swapped, but only these columns are eliminated.
-  // Returns false at a zero pivot.
+  // The steps of inv.h for a's columns, which are the matrix's from `first` on. Returns false at a
+  // zero pivot.
   template <class Team>
-  __device__ bool Run(const Team& team, bool inverts, Index first, Index end) const {
-    for (Index k = first; k < end; ++k) {
-      const Index other = FindPivot(team, k);
-      const T pivot = a(other, k);
+  __device__ bool Run(const Team& team, bool inverts, Index first) const {
+    Spread(team, 0, a.rows, [&](Index i) { row_order[i] = static_cast<int>(i); });
+    team.Sync();
+    for (Index col = 0; col < a.cols; ++col) {
+      const Index k = first + col, other = FindPivot(team, k, col);
+      const T pivot = a(other, col);
       if (pivot == 0) return false;
       team.Sync();
       Spread(team, 0, a.cols, [&](Index j) { Swap(a(k, j), a(other, j)); });
       if (team.rank() == 0) Swap(row_order[k], row_order[other]);
       team.Sync();
-      const Index top = inverts ? 0 : k + 1, left = inverts ? first : k + 1;
+      const Index top = inverts ? 0 : k + 1, left = inverts ? 0 : col + 1;
       Spread(team, top, a.rows, [&](Index i) {
-        factors[i] = a(i, k) / pivot;
-        a(i, k) = !inverts ? factors[i] : i == k ? 1 : 0;
+        factors[i] = a(i, col) / pivot;
+        a(i, col) = !inverts ? factors[i] : i == k ? 1 : 0;
       });
       team.Sync();
-      SpreadMatrix(team, a.rows - top, end - left, [&](Index i, Index j) {
+      SpreadMatrix(team, a.rows - top, a.cols - left, [&](Index i, Index j) {
         if (top + i != k) a(top + i, left + j) -= factors[top + i] * a(k, left + j);
       });
       team.Sync();
       if (!inverts) continue;
-      Spread(team, first, end, [&](Index j) { a(k, j) /= pivot; });
+      Spread(team, 0, a.cols, [&](Index j) { a(k, j) /= pivot; });
       team.Sync();
     }
     return true;
@@ -85,41 +93,94 @@ template <class T>
 Index EliminateInTeams(const Eliminate<gpu, T>& job, const Device& device) {
   const Index n = job.a.size(1);
   const auto scratch = CarveWorkspace(device, [&](Arena& arena) {
-    return std::pair{FirstIndex(arena), PlanTeams<Elimination<T>, T>(arena, job.a.size(0), n, n)};
+    return std::pair{FirstIndex(arena, job.check),
+                     PlanTeams<Elimination<T>, T>(arena, device, job.a.size(0), n, n)};
   });
   const FirstIndex singular = scratch.first;
   singular.Reset(device);
   scratch.second.Run(device, [=] __device__(auto team, Index item, TeamArena<T>& arena) {
     const Elimination<T> work(arena, n, n);
-    Spread(team, 0, n, [&](Index i) { work.row_order[i] = static_cast<int>(i); });
     TeamAlgebra<decltype(team), T>().Copy(AsMatrix(job.a, item), work.a);
-    const bool regular = work.Run(team, job.inverts, 0, n);
+    const bool regular = work.Run(team, job.inverts, 0);
     if (!regular && team.rank() == 0) singular.Report(item);
     SpreadMatrix(team, n, n, [&](Index i, Index j) { work.Deliver(job, item, i, j, regular); });
   });
   return singular.Read(device);
 }
 
-// Both do a panel's steps to the other columns, in one product. `buffer` is as large as its rows.
-
-// What the panel holds is the matrix of those steps.
 template <class T>
-void ApplyInvertedPanel(const Matrix<T>& a, Index first, Index width, const Matrix<T>& buffer,
-                        const Device& device) {
+struct Blocked {
+  Blocked(RunArena& arena, const Panels& panels, Index n, bool check)
+      : panels(panels),
+        whole(arena, n, n),
+        panel(arena, n, panels.width),
+        pivot_rows(arena.TakeMatrix<T>(panels.width, n)),
+        is_regular(arena.Take<bool>(1)),
+        singular(arena.shared(), check) {}
+
+  Panels panels;
+  Elimination<T> whole, panel;
+  Matrix<T> pivot_rows;
+  bool* is_regular;
+  FirstIndex singular;
+};
+
+// One block eliminates a panel of columns by itself. For an inverse, blocked.panel then holds the
+// matrix of those steps, and the columns are cleared for it to be added.
+template <class T>
+void EliminatePanel(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, bool inverts,
+                    Index first_item, Index first, Index width) {
+  blocked.panels.ForEach(algebra, [=] __device__(PanelTeam team, Index item) {
+    const Elimination<T> whole = blocked.whole.Item(item);
+    Elimination<T> panel = blocked.panel.Item(item);
+    const Matrix<T> home = whole.a.Cols(first, width), steps = panel.a.Cols(0, width);
+    panel.a = blocked.panels.Place(steps);
+    TeamAlgebra<PanelTeam, T>().Copy(home, panel.a);
+    const bool regular = panel.Run(team, inverts, first);
+    if (team.rank() == 0 && (first == 0 || !regular)) blocked.is_regular[item] = regular;
+    if (team.rank() == 0 && !regular) blocked.singular.Report(first_item + item);
+    SpreadMatrix(team, home.rows, width, [&](Index i, Index j) {
+      if (inverts) steps(i, j) = panel.a(i, j);
+      home(i, j) = inverts ? 0 : panel.a(i, j);
+    });
+    Spread(team, 0, home.rows, [&](Index i) {
+      whole.factors[i] = first == 0 ? panel.row_order[i] : whole.row_order[panel.row_order[i]];
+    });
+    team.Sync();
+    Spread(team, 0, home.rows,
+           [&](Index i) { whole.row_order[i] = static_cast<int>(whole.factors[i]); });
+  });
+}
+
+// Does a panel's swaps to the other columns. A row from below it changes places with one of its
+// own, so two passes do. For an inverse, the pivots' rows stay aside, with an identity in the
+// panel's place, and zeros are left of them.
+template <class T>
+void SwapRows(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, bool inverts, Index first,
+              Index width) {
+  const Matrix<T> all = blocked.whole.a, aside = blocked.pivot_rows;
   const Index end = first + width;
-  Copy(device, a.Rows(first, width), buffer);
-  for (const auto& [col, cols] : {std::pair{Index{0}, first}, std::pair{end, a.cols - end}}) {
-    Fill(device, a.Block(first, col, width, cols), T{0});
-    Gemm(device, a.Cols(first, width), buffer.Cols(col, cols), a.Cols(col, cols), Update<T>::Add());
-  }
+  ForEachElement(algebra.device, algebra.count, width, all.cols,
+                 [=] __device__(Index item, Index i, Index j) {
+                   const Matrix<T> a = all.Item(item);
+                   const int* const order = blocked.panel.Item(item).row_order;
+                   const Index source = order[first + i];
+                   const bool in_panel = j >= first && j < end;
+                   aside.Item(item)(i, j) = in_panel ? j == first + i : a(source, j);
+                   if (!in_panel && source >= end) a(source, j) = a(order[source], j);
+                 });
+  ForEachElement(algebra.device, algebra.count, width, all.cols,
+                 [=] __device__(Index item, Index i, Index j) {
+                   if (j >= first && j < end) return;
+                   all.Item(item)(first + i, j) = inverts ? 0 : aside.Item(item)(i, j);
+                 });
 }
 
 // The rows below lose (L21 inverse(L11)) A12, and not L21 (inverse(L11) A12): for a row that equals
 // a pivot's, the bracket is exactly a unit vector, and the row cancels exactly.
 template <class T>
-void ApplyLuPanel(const Matrix<T>& a, Index first, Index width, const Matrix<T>& buffer,
-                  const Device& device) {
-  const DeviceAlgebra<T> algebra{device};
+void ApplyLuPanel(const DeviceAlgebra<T>& algebra, const Matrix<T>& a, Index first, Index width,
+                  const Matrix<T>& buffer) {
   const Index end = first + width, rest = a.rows - end;
   const Matrix<T> l11 = a.Block(first, first, width, width), a12 = a.Block(first, end, width, rest);
   const Matrix<T> steps = buffer.Cols(0, rest);
@@ -129,64 +190,49 @@ void ApplyLuPanel(const Matrix<T>& a, Index first, Index width, const Matrix<T>&
   algebra.Solve(l11, Triangle::UnitLower(), a12);
 }
 
-// One block eliminates a panel of columns by itself.
+template <class T>
+void EliminateRun(const DeviceAlgebra<T>& algebra, const Eliminate<gpu, T>& job, Index first_item,
+                  const Blocked<T>& blocked) {
+  const Matrix<T> a = blocked.whole.a;
+  algebra.Copy(AsMatrix(job.a, first_item), a);
+  for (Index first = 0; first < a.rows; first += blocked.panels.width) {
+    const Index width = std::min(blocked.panels.width, a.rows - first);
+    const Matrix<T> pivot_rows = blocked.pivot_rows.Rows(0, width);
+    EliminatePanel(algebra, blocked, job.inverts, first_item, first, width);
+    SwapRows(algebra, blocked, job.inverts, first, width);
+    if (job.inverts) {
+      algebra.Multiply(blocked.panel.a.Cols(0, width), pivot_rows, a, Update<T>::Add());
+    } else {
+      ApplyLuPanel(algebra, a, first, width, pivot_rows);
+    }
+  }
+  ForEachElement(
+      algebra.device, algebra.count, a.rows, a.cols, [=] __device__(Index item, Index i, Index j) {
+        blocked.whole.Item(item).Deliver(job, first_item + item, i, j, blocked.is_regular[item]);
+      });
+}
+
 template <class T>
 Index EliminateInBlocks(const Eliminate<gpu, T>& job, const Device& device) {
-  constexpr Index kPanel = 32;
-  const bool inverts = job.inverts;
   const Index n = job.a.size(1);
-  const auto scratch = CarveWorkspace(device, [&](Arena& arena) {
-    return std::tuple{Elimination<T>(arena, n, n), arena.TakeMatrix<T>(kPanel, n),
-                      FirstIndex(arena), FirstIndex(arena)};
-  });
-  const Elimination<T> work = std::get<0>(scratch);
-  const FirstIndex singular = std::get<2>(scratch), zero_pivot = std::get<3>(scratch);
-  singular.Reset(device);
-  for (Index item = 0; item < job.a.size(0); ++item) {
-    zero_pivot.Reset(device);
-    Copy(device, AsMatrix(job.a, item), work.a);
-    ForEach<Thread>(device, n,
-                    [=] __device__(Thread, Index i) { work.row_order[i] = static_cast<int>(i); });
-    for (Index first = 0; first < n; first += kPanel) {
-      const Index end = std::min(n, first + kPanel), width = end - first;
-      ForEach<Block>(device, 1, [=] __device__(Block block, Index) {
-        if (work.Run(block, inverts, first, end) || block.rank() != 0) return;
-        zero_pivot.Report(first);
-        singular.Report(item);
+  const Panels panels(device, n, sizeof(T));
+  const Blocked<T> used = InRuns<T>(
+      device, job.a.size(0),
+      [&](RunArena& arena) { return Blocked<T>(arena, panels, n, job.check); },
+      [&](const auto& algebra, Index first, const Blocked<T>& blocked) {
+        if (first == 0) blocked.singular.Reset(device);
+        EliminateRun(algebra, job, first, blocked);
       });
-      (inverts ? ApplyInvertedPanel<T> : ApplyLuPanel<T>)(work.a, first, width,
-                                                          std::get<1>(scratch).Rows(0, width),
-                                                          device);
-    }
-    ForEach<Thread>(device, n * n, [=] __device__(Thread, Index i) {
-      work.Deliver(job, item, i / n, i % n, !zero_pivot.AnyReported());
-    });
-  }
-  return singular.Read(device);
+  return used.singular.Read(device);
 }
 
 template <class T>
 void Run(const Eliminate<gpu, T>& job, const Device& device) {
-  const Index n = job.a.size(1);
   *job.first_singular = kNoIndex;
   if (ElementCount(job.a) == 0) return;
-  *job.first_singular = PreferWholeDevice(job.a.size(0), n, n) ? EliminateInBlocks(job, device)
-                                                               : EliminateInTeams(job, device);
+  *job.first_singular =
+      job.a.size(1) > kLuInTeams ? EliminateInBlocks(job, device) : EliminateInTeams(job, device);
 }
-
-// An algebra whose every product is repeated over a run of matrices.
-template <class T>
-struct RepeatedProducts {
-  using Scalar = T;
-  void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
-                Update<T> update = {}) const {
-    const Index stride = c.rows * c.cols;
-    Gemm(device, a, b, c, update, {count, stride, stride, stride});
-  }
-
-  const Device& device;
-  Index count;
-};
 
 MXOP_ON_EITHER_SIDE
 template <class Algebra, class T>
@@ -205,12 +251,11 @@ struct GradientScratch {
 
 template <class T>
 void Run(const InvBackward<gpu, T>& job, const Device& device) {
-  constexpr Index kProductBytes = 64 << 20;
   const Index matrices = job.inverse.size(0), n = job.inverse.size(1);
   if (!job.a_grad.wanted() || ElementCount(job.inverse) == 0) return;
   if (n <= kLargestInverseGradientInTeams) {
     const TeamPlan<T> teams = CarveWorkspace(device, [&](Arena& arena) {
-      return PlanTeams<GradientScratch<T>, T>(arena, matrices, n, n);
+      return PlanTeams<GradientScratch<T>, T>(arena, device, matrices, n, n);
     });
     teams.Run(device, [=] __device__(auto team, Index item, TeamArena<T>& arena) {
       Differentiate(TeamAlgebra<decltype(team), T>(), job, item,
@@ -218,12 +263,11 @@ void Run(const InvBackward<gpu, T>& job, const Device& device) {
     });
     return;
   }
-  const Index run = std::clamp<Index>(kProductBytes / (n * n * sizeof(T)), 1, matrices);
-  T* products = CarveWorkspace(device, [&](Arena& arena) { return arena.Take<T>(run * n * n); });
-  for (Index item = 0; item < matrices; item += run) {
-    Differentiate(RepeatedProducts<T>{device, std::min(run, matrices - item)}, job, item,
-                  RowMajor(products, n, n));
-  }
+  InRuns<T>(
+      device, matrices, [&](RunArena& arena) { return arena.TakeMatrix<T>(n, n); },
+      [&](const auto& algebra, Index first, const Matrix<T>& product) {
+        Differentiate(algebra, job, first, product);
+      });
 }
 
 }  // namespace

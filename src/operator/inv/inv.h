@@ -15,6 +15,7 @@ namespace mxop {
 template <class Xpu, class T>
 struct Eliminate {
   bool inverts;
+  bool check;  // Whether first_singular matters.
   Tensor<Xpu, 3, T> a;
   // The inverse, or else U and below it L without its ones. NaN for a matrix with a zero pivot.
   Result<Xpu, 3, T> result;

@@ -11,6 +11,7 @@ template <class Xpu, class T, class Fill>
 void RunElimination(const Call<Xpu, T>& call, bool check, const Fill& fill) {
   Index singular = kNoIndex;
   Launch<Eliminate>(call, [&](auto& job) {
+    job.check = check;
     job.a = call.in[0];
     job.first_singular = &singular;
     fill(job);

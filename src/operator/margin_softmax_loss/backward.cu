@@ -1,116 +1,230 @@
+// For each chunk, one kernel turns its products into G, the gradients of those products. cuBLAS
+// then sums G W over the centres for the data, and G U over the samples for the weight. A last
+// kernel adds the weight's radial part and its targets.
+//
+// At scale 64, G's elements span far more than float16 does. So each of the two products then gets
+// a copy of its own, in which each sum's largest terms are near kLargeTerm: one is scaled sample by
+// sample, and the other centre by centre.
+#include "kernel/cuda/targets.h"
 #include "operator/margin_softmax_loss/chunks_cuda.h"
 
 namespace mxop::cuda {
 namespace {
 
+// A power of two below a bound, and ToCosine, each leave a factor below 2. Float16 ends below 2^16.
+constexpr float kLargeTerm = 0x1p13f;
+
 template <class T>
 struct Scratch {
-  Scratch(Arena& arena, const MarginSoftmaxInputs& job, const Device& device)
-      : targets(TakeTargets(arena, job)),
-        directions(TakeRows<T>(arena, PaddedBatch(job.data.rows), job.data.cols)),
-        factors(arena, directions.rows),
-        direction_grads(TakeRows<T>(arena, job.data.rows, directions.cols)),
-        cosine_grads(TakeRows<T>(arena, ChunkCentres<T>(job), directions.rows)),
-        weight(TakeWideRows<T>(arena, job.weight, cosine_grads.rows)),
-        weight_grad(TakeWideRows<T>(arena, job.weight, cosine_grads.rows)),
-        round_directions(arena, device, job.options.precision, directions.rows, directions.cols),
-        round_weight(arena, device, job.options.precision, cosine_grads.rows, directions.cols),
-        round_grads(arena, device, job.options.precision, cosine_grads.rows, job.data.rows) {}
+  using Job = MarginSoftmaxBackward<gpu, T>;
 
+  Scratch(Arena& arena, const Job& job, Rounding rounding)
+      : padded(PaddedBatch(job.data.rows)),
+        in_place(
+            !job.weight_grad.wanted() ||
+            !(job.weight_grad.is_narrow() || (job.weight_grad.adds() && rounding.needs_scaling()))),
+        kept(KeptProducts<T>(job, job.kept_cosines)),
+        chunks(job, kept.rows,
+               ((rounding.is_narrow() && kept.rows < job.weight.rows ? 2 : 1) * padded +
+                (in_place ? 0 : job.weight.cols)) *
+                   sizeof(T),
+               Operands<T>::StagedBytes(job, rounding)),
+        targets(arena, padded, job.weight_grad.wanted() ? job.classes() : 0),
+        factors(arena, padded),
+        operands(arena, job, rounding, chunks.largest()),
+        grads_for_data(arena, rounding, chunks.largest(), padded),
+        grads_for_weight(rounding.needs_scaling()
+                             ? Factor<T>(arena, rounding, chunks.largest(), padded)
+                             : grads_for_data),
+        not_kept(rounding.is_narrow() ? TakeRows<T>(arena, chunks.largest_not_kept(), padded)
+                                      : grads_for_data.values),
+        data_sums(TakeRows<T>(arena, job.data.rows, job.data.cols)),
+        weight_sums(in_place ? job.weight_grad.template As<T>()
+                             : TakeRows<T>(arena, chunks.largest(), job.weight.cols)),
+        sample_scales(arena.Take<T>(padded)),
+        centre_sizes(arena.Take<T>(chunks.largest())),
+        radial(arena.Take<T>(chunks.largest())) {}
+
+  MXOP_SHARED bool scales() const { return operands.rounding().needs_scaling(); }
+  MXOP_SHARED Matrix<T> WeightSums(const Chunk& chunk) const {
+    return weight_sums.Rows(in_place ? chunk.first : 0, chunk.count);
+  }
+
+  Index padded;
+  bool in_place;  // Whether cuBLAS writes into the weight's gradient itself.
+  Matrix<T> kept;
+  Chunks chunks;
   Targets targets;
-  Matrix<T> directions;
   RowFactors<T> factors;
-  Matrix<T> direction_grads;  // sum_j g_j v_j.
-  Matrix<T> cosine_grads;     // g / |w| for one chunk.
-  Matrix<T> weight, weight_grad;
-  Rounder<T> round_directions, round_weight, round_grads;
+  Operands<T> operands;
+  Factor<T> grads_for_data, grads_for_weight;
+  Matrix<T> not_kept, data_sums, weight_sums;
+  // The first copy of G was multiplied by the one, and the second divided by the other.
+  T *sample_scales, *centre_sizes;
+  T* radial;  // sum_n g_n c_n, for one chunk.
 };
 
-// Some of the weight's rows, in T.
 template <class T>
-struct Chunk {
-  Index first;
-  Matrix<T> weight, weight_grad;
-  bool add;  // Whether weight_grad holds something to add to.
-};
+__device__ bool Draws(const MarginSoftmaxBackward<gpu, T>& job) {
+  return job.seed && static_cast<Pairs>(job.kept_centres.dptr_[1]) == Pairs::kDrawn;
+}
+
+// No g of the row is larger. A term is at most 1, or its floor if it is drawn.
+template <class T>
+__device__ T BoundOfGradients(const RowFactors<T>& rows, Index n, T floor, T smoothing_floor) {
+  const T slope = rows.hard_above[n] < 1 ? std::fabs(rows.hard_shift[n]) + 2 : 1;
+  // The floor is infinite only where there is no gradient.
+  const T others = rows.others[n] == 0 ? 0 : std::fabs(rows.others[n]) * std::fmax(floor, T{1});
+  return slope * (others + std::fabs(rows.uniform[n]) * std::fmax(smoothing_floor, T{1}));
+}
 
 template <class T>
 void StartRows(const MarginSoftmaxBackward<gpu, T>& job, const Scratch<T>& scratch,
                const Device& device) {
-  ForEach<Warp>(device, scratch.directions.rows, [=] __device__(Warp warp, Index n) {
-    const bool counts = job.Counts(n);
-    PutDirection(warp, scratch.directions.Row(n), job.data, n, counts,
-                 counts ? job.Summary(n).inverse_length : 0);
-    if (warp.rank() == 0) job.StartRow(n, scratch.factors);
+  const T smoothing_floor = job.options.smoothing_floor();
+  scratch.targets.Reset(device);
+  ForEach<Warp>(device, scratch.padded, [=] __device__(Warp warp, Index n) {
+    const bool counts = job.Counts(n), draws = Draws(job);
+    scratch.operands.PutDirection(warp, n, counts, counts ? job.Summary(n).inverse_length : 0);
+    if (warp.rank() != 0) return;
+    scratch.targets.Note(n, counts ? job.TargetOf(n) : kIgnored);
+    job.StartRow(n, scratch.factors);
+    if (!draws) scratch.factors.floor[n] = 0;
+    const T bound =
+        BoundOfGradients(scratch.factors, n, scratch.factors.floor[n], draws ? smoothing_floor : 0);
+    scratch.sample_scales[n] = 1 / PowerOfTwoBelow(bound);
   });
 }
 
-// A warp takes one centre. It also starts that centre's gradient with its radial part, to which
-// cuBLAS then adds. `products` may be scratch.cosine_grads itself.
-template <bool kHasRule, bool kDraws, class T>
-void DifferentiateChunk(const MarginSoftmaxBackward<gpu, T>& job, const Matrix<T>& products,
-                        const Chunk<T>& chunk, const Scratch<T>& scratch, const Device& device) {
-  const T scale = job.options.scale, hidden = kHidden<T>, filter_above = job.options.filter_above();
-  const T smoothing_floor = job.options.smoothing_floor();
-  ForEach<Warp>(device, products.rows, [=] __device__(Warp warp, Index i) {
-    const Index centre = chunk.first + i;
-    const T inverse_length = job.inverse_lengths.dptr_[centre];
-    const std::uint32_t centre_key = kDraws ? job.Keys().OfCentre(centre) : 0;
-    T radial = 0;
-    SpreadPacks<T>(warp, products.cols, [&](Index first, Index) {
-      const RowFactors<T>& rows = scratch.factors;
-      const Pack<T> factor = Load(rows.others + first), uniform = Load(rows.uniform + first);
-      const Pack<T> top = Load(rows.top_cosine + first);
-      const Pack<T> hard_above = kHasRule ? Load(rows.hard_above + first) : Pack<T>{};
-      const Pack<T> hard_shift = kHasRule ? Load(rows.hard_shift + first) : Pack<T>{};
-      Pack<T> pack = Load(products.Row(i) + first);
-      for (int s = 0; s < Pack<T>::kSize; ++s) {
-        // An ignored row may hold anything, NaN included.
-        const bool counts =
-            (factor[s] != 0 || uniform[s] != 0) && pack[s] != hidden &&
-            !IsCentreOf(centre, scratch.targets[first + s], job.options.sub_centers);
-        const T cosine = counts ? pack[s] * inverse_length : 0;
-        const NegativeRule<T> rule{filter_above, hard_above[s], hard_shift[s]};
-        const T value = kHasRule ? rule.Value(cosine) : cosine;
-        const T slope = kHasRule ? rule.Slope(cosine) : 1;
-        T term = std::exp((value - top[s]) * scale), smoothing = 1;
-        if (kDraws) {
-          const T u = static_cast<T>(Ticket(rows.key[first + s], centre_key)) * T{kTicketUnit};
-          term = Drawn(term, rows.floor[first + s], u);
-          smoothing = Drawn(smoothing, smoothing_floor, u);
-        }
-        const T grad = counts ? slope * (factor[s] * term + uniform[s] * smoothing) : 0;
-        radial += grad * cosine;
-        pack[s] = grad * inverse_length;
+// The g of one centre, a pack of samples at a time. The plain form has no NegativeRule or draws.
+template <bool kPlain, class T>
+struct CentreGradients {
+  // Adds their products with the cosines to `radial`.
+  __device__ Pack<T> At(Index first, T& radial) const {
+    constexpr int kPack = Pack<T>::kSize;
+    const Pack<T> factor = LoadAligned(rows.others + first),
+                  top = LoadAligned(rows.top_cosine + first);
+    const Pack<T> uniform = LoadAligned(rows.uniform + first);
+    const Pack<int, kPack> target = LoadAligned<int, kPack>(targets + first);
+    const Pack<T> hard_above = kPlain ? Pack<T>{} : LoadAligned(rows.hard_above + first);
+    const Pack<T> hard_shift = kPlain ? Pack<T>{} : LoadAligned(rows.hard_shift + first);
+    Pack<T> pack = Load(products + first);
+    MXOP_UNROLL for (int s = 0; s < kPack; ++s) {
+      // An ignored row may hold anything, NaN included.
+      const bool counts =
+          (factor[s] != 0 || uniform[s] != 0) && pack[s] != kHidden<T> && target[s] != own_class;
+      const T cosine = counts ? Cosine(pack[s], to_cosine) : 0;
+      const NegativeRule<T> rule{filter_above, hard_above[s], hard_shift[s]};
+      const T above_top = (kPlain ? cosine : rule.Value(cosine)) - top[s];
+      // A product that is made again may differ in its last bits.
+      T term = std::exp((above_top > 0 ? 0 : above_top) * scale), smoothing = 1;
+      if (!kPlain && draws) {
+        const T u = static_cast<T>(Ticket(rows.key[first + s], key)) * T{kTicketUnit};
+        term = Drawn(term, rows.floor[first + s], u);
+        smoothing = Drawn(smoothing, smoothing_floor, u);
       }
-      Store(scratch.cosine_grads.Row(i) + first, pack);
+      const T slope = kPlain ? 1 : rule.Slope(cosine);
+      pack[s] = counts ? slope * (factor[s] * term + uniform[s] * smoothing) : 0;
+      radial += pack[s] * cosine;
+    }
+    return pack;
+  }
+
+  const RowFactors<T>& rows;
+  const int* targets;
+  const T* products;
+  T to_cosine, scale, filter_above, smoothing_floor;
+  int own_class;
+  bool draws;
+  std::uint32_t key;
+};
+
+// A warp takes one centre. `products` may be the memory of G itself.
+template <bool kPlain, class T>
+void Differentiate(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chunk,
+                   const Matrix<T>& products, const Scratch<T>& scratch, const Device& device) {
+  const T scale = job.options.scale, filter_above = job.options.filter_above();
+  const T smoothing_floor = job.options.smoothing_floor();
+  ForEach<Warp>(device, chunk.count, [=] __device__(Warp warp, Index i) {
+    const int centre = static_cast<int>(chunk.first + i);
+    const T inverse_length = job.inverse_lengths.dptr_[centre];
+    const T to_cosine = scratch.operands.ToCosine(inverse_length);
+    const bool draws = !kPlain && Draws(job);
+    const CentreGradients<kPlain, T> gradients{
+        scratch.factors, scratch.targets.data(),
+        products.Row(i), to_cosine,
+        scale,           filter_above,
+        smoothing_floor, centre / static_cast<int>(job.options.sub_centers),
+        draws,           draws ? job.Keys().OfCentre(centre) : 0};
+    T radial = 0, largest = 0;
+    SpreadPacks<T>(warp, products.cols, [&](Index first, Index) {
+      Pack<T> grads = gradients.At(first, radial);
+      if (scratch.scales()) {
+        const Pack<T> sample_scales = LoadAligned(scratch.sample_scales + first);
+        for (int s = 0; s < Pack<T>::kSize; ++s) {
+          largest = std::fmax(largest, std::fabs(grads[s]));
+          grads[s] = grads[s] * sample_scales[s] * kLargeTerm;
+        }
+      }
+      scratch.grads_for_data.Put(i, first, grads * to_cosine);
     });
-    if (!job.weight_grad.wanted()) return;
-    // Two factors, since their product can leave T's range where the result does not.
-    const T amount = -Sum(warp, radial) * inverse_length;
-    PutMapped(warp, chunk.weight_grad.Row(i), chunk.weight.Row(i), chunk.weight.cols, chunk.add,
-              [=](T w) { return amount * (w * inverse_length); });
+    radial = Sum(warp, radial);
+    if (warp.rank() == 0) scratch.radial[i] = radial;
+    if (chunk.is_kept && job.data_grad.wanted())
+      scratch.operands.Stage(warp, chunk, i, inverse_length);
+    if (!scratch.scales() || !job.weight_grad.wanted()) return;
+    const T size = PowerOfTwoBelow(Max(warp, largest)), centre_scale = 1 / size;
+    if (warp.rank() == 0) scratch.centre_sizes[i] = size;
+    SpreadPacks<T>(warp, products.cols, [&](Index first, Index) {
+      scratch.grads_for_weight.Put(
+          i, first, gradients.At(first, radial) * centre_scale * (kLargeTerm * to_cosine));
+    });
   });
 }
 
 template <class T>
-void FinishWeightGrad(const MarginSoftmaxBackward<gpu, T>& job, const Chunk<T>& chunk,
-                      const Scratch<T>& scratch, const Device& device) {
-  scratch.targets.ForEachRowByClass(device, [=] __device__(Warp warp, Index n) {
+__device__ void AddTargets(Warp warp, const MarginSoftmaxBackward<gpu, T>& job,
+                           const Scratch<T>& scratch, Index centre, Index target, T* sums) {
+  scratch.targets.ForEachRowOf(warp, target, [&](Index n) {
     const RowSummary& row = job.Summary(n);
-    const Index i = job.TargetRow(scratch.targets[n], row.target) - chunk.first;
-    if (i < 0 || i >= chunk.weight.rows) return;
+    if (job.TargetRow(target, row.target) != centre) return;
     const double factor = scratch.factors.target[n] * row.target.inverse_length;
     Spread(warp, 0, job.data.cols, [&](Index k) {
-      const double across = job.data.template Get<T>(n, k) * row.inverse_length -
-                            row.target.cosine * (chunk.weight(i, k) * row.target.inverse_length);
-      chunk.weight_grad(i, k) += factor * across;
+      const double v = job.weight.template Get<T>(centre, k) * row.target.inverse_length;
+      sums[k] +=
+          factor * (job.data.template Get<T>(n, k) * row.inverse_length - row.target.cosine * v);
     });
   });
-  if (!job.weight_grad.is_narrow()) return;
-  const Index dim = chunk.weight.cols;
-  ForEach<Thread>(device, chunk.weight.rows * dim, [=] __device__(Thread, Index i) {
-    job.weight_grad.Put(chunk.first + i / dim, i % dim, chunk.weight_grad.data[i]);
+}
+
+template <class T>
+void FinishWeightGrad(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chunk,
+                      const Scratch<T>& scratch, const Device& device) {
+  const Matrix<T> all_sums = scratch.WeightSums(chunk);
+  StoredRows weight_grad = job.weight_grad;
+  if (scratch.in_place) weight_grad.request = Request::kWrite;  // cuBLAS has done any adding.
+  ForEach<Warp>(device, chunk.count, [=] __device__(Warp warp, Index i) {
+    const int centre = static_cast<int>(chunk.first + i);
+    const int own_class = centre / static_cast<int>(job.options.sub_centers);
+    const bool is_target = scratch.targets.HasRows(own_class);
+    // Each factor by itself, since their product can leave T's range where the result does not.
+    const T inverse_length = job.inverse_lengths.dptr_[centre];
+    const T amount = -scratch.radial[i] * inverse_length;
+    const T size = scratch.scales() ? scratch.centre_sizes[i] : 1;
+    const T staged_by = scratch.operands.Scale(inverse_length);
+    T* const sums = all_sums.Row(i);
+    SpreadPacks<T>(warp, all_sums.cols, [&](Index first, Index count) {
+      const Pack<T> v = Load<T>(job.weight, centre, first) * inverse_length;
+      Pack<T> grad = Load(sums + first, count);
+      if (scratch.scales()) grad = grad * T{1 / kLargeTerm} * size * staged_by;
+      for (int k = 0; k < Pack<T>::kSize; ++k) grad[k] += amount * v[k];
+      is_target ? Store(sums + first, grad, count) : Put(weight_grad, centre, first, grad);
+    });
+    if (!is_target) return;
+    warp.Sync();
+    AddTargets(warp, job, scratch, centre, own_class, sums);
+    if (scratch.in_place) return;
+    Spread(warp, 0, all_sums.cols, [&](Index k) { weight_grad.Put(centre, k, sums[k]); });
   });
 }
 
@@ -122,15 +236,18 @@ void FinishDataGrad(const MarginSoftmaxBackward<gpu, T>& job, const Scratch<T>& 
     if (!job.Counts(n))
       return Spread(warp, 0, dim, [&](Index k) { job.data_grad.Put(n, k, T{0}); });
     const RowSummary& row = job.Summary(n);
-    const T *sum = scratch.direction_grads.Row(n), *direction = scratch.directions.Row(n);
-    const T radial = Dot(warp, sum, direction, dim);
+    const auto u = [&](Index k) { return job.data.template Get<T>(n, k) * row.inverse_length; };
+    const T* sum = scratch.data_sums.Row(n);
+    const double unit = scratch.scales() ? 1.0 / kLargeTerm / scratch.sample_scales[n] : 1;
+    double radial = 0;
+    Spread(warp, 0, dim, [&](Index k) { radial += sum[k] * u(k); });
+    radial = Sum(warp, radial);
     const Index w = job.TargetRow(target, row.target);
     Spread(warp, 0, dim, [&](Index k) {
-      double grad = sum[k] - radial * direction[k];
+      double grad = unit * (sum[k] - radial * u(k));
       if (target != kIgnored) {
-        grad += scratch.factors.target[n] *
-                (job.weight.template Get<T>(w, k) * row.target.inverse_length -
-                 row.target.cosine * (job.data.template Get<T>(n, k) * row.inverse_length));
+        const double v = job.weight.template Get<T>(w, k) * row.target.inverse_length;
+        grad += scratch.factors.target[n] * (v - row.target.cosine * u(k));
       }
       job.data_grad.Put(n, k, static_cast<T>(grad * row.inverse_length));
     });
@@ -138,62 +255,46 @@ void FinishDataGrad(const MarginSoftmaxBackward<gpu, T>& job, const Scratch<T>& 
 }
 
 template <class T>
-Chunk<T> ReadChunk(const MarginSoftmaxBackward<gpu, T>& job, Index first, const Scratch<T>& scratch,
-                   const Device& device) {
-  const Index count = std::min(scratch.cosine_grads.rows, job.weight.rows - first);
-  const Matrix<T> weight = ReadRows(device, job.weight, first, count, scratch.weight);
-  if (!job.weight_grad.wanted()) return {first, weight, {}, false};
-  if (job.weight_grad.is_narrow())
-    return {first, weight, scratch.weight_grad.Rows(0, count), false};
-  return {first, weight, job.weight_grad.template As<T>().Rows(first, count),
-          job.weight_grad.adds()};
+Matrix<T> ProductsOf(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chunk,
+                     const Scratch<T>& scratch, const Device& device) {
+  if (chunk.is_kept) return scratch.kept.Rows(chunk.first, chunk.count);
+  const Operands<T> operands = scratch.operands;
+  const T* const inverse_lengths = job.inverse_lengths.dptr_ + chunk.first;
+  ForEach<Warp>(device, operands.stages() ? chunk.count : 0, [=] __device__(Warp warp, Index i) {
+    operands.Stage(warp, chunk, i, inverse_lengths[i]);
+  });
+  const Matrix<T> products = scratch.not_kept.Rows(0, chunk.count);
+  operands.Multiply(device, chunk, inverse_lengths, products);
+  return products;
 }
 
 template <class T>
 void Run(const MarginSoftmaxBackward<gpu, T>& job, const Device& device) {
   const Index batch = job.data.rows;
+  const Rounding rounding(device, job.options.precision);
   const Scratch<T> scratch =
-      CarveWorkspace(device, [&](Arena& arena) { return Scratch<T>(arena, job, device); });
-  ReadTargets(device, scratch.targets, job);
-  RequireValid(device, scratch.targets, job);
-  const Matrix<T> kept = KeptProducts<T>(
-      job.kept_cosines.dptr_, job.KeptCentres(Fetch(device, job.kept_centres.dptr_)), batch);
-  const bool draws =
-      job.seed && static_cast<Pairs>(Fetch(device, job.kept_centres.dptr_ + 1)) == Pairs::kDrawn;
+      CarveWorkspace(device, [&](Arena& arena) { return Scratch<T>(arena, job, rounding); });
+  const bool is_plain = !job.options.has_negative_rule() && !job.seed;
 
   StartRows(job, scratch, device);
   if (!job.data_grad.wanted() && !job.weight_grad.wanted()) return;
-  if (job.weight_grad.wanted()) scratch.targets.GroupByClass(device);
-  if (job.weight.rows == 0) Fill(device, scratch.direction_grads, T{0});
-  const Factor<T> directions = scratch.round_directions(device, scratch.directions);
-  for (Index first = 0; first < job.weight.rows; first += scratch.cosine_grads.rows) {
-    const Chunk<T> chunk = ReadChunk(job, first, scratch, device);
-    const Factor<T> weight = scratch.round_weight(device, chunk.weight);
-    const Index count = chunk.weight.rows;
-    const bool is_kept = first + count <= kept.rows;
-    const Matrix<T> products =
-        is_kept ? kept.Rows(first, count) : scratch.cosine_grads.Rows(0, count);
-    if (!is_kept) {
-      Gemm(device, weight, directions.Transposed(), products);
-      HideFartherCentres(device, products, job.inverse_lengths.dptr_ + first,
-                         job.options.sub_centers);
-    }
-    const auto differentiate = draws ? DifferentiateChunk<true, true, T>
-                               : job.options.has_negative_rule()
-                                   ? DifferentiateChunk<true, false, T>
-                                   : DifferentiateChunk<false, false, T>;
-    differentiate(job, products, chunk, scratch, device);
-    const Factor<T> grads =
-        scratch.round_grads(device, scratch.cosine_grads.Block(0, 0, count, batch));
+  if (job.weight.rows == 0) Fill(device, scratch.data_sums, T{0});
+  scratch.chunks.ForEach([&](const Chunk& chunk) {
+    (is_plain ? Differentiate<true, T>
+              : Differentiate<false, T>)(job, chunk, ProductsOf(job, chunk, scratch, device),
+                                         scratch, device);
     if (job.data_grad.wanted()) {
-      Gemm(device, grads.Transposed(), weight, scratch.direction_grads,
-           Update<T>::AddIf(first > 0));
+      Gemm(device, scratch.grads_for_data.Corner(chunk.count, batch).Transposed(),
+           scratch.operands.Weight(chunk), scratch.data_sums, Update<T>::AddIf(chunk.first > 0));
     }
     if (job.weight_grad.wanted()) {
-      Gemm(device, grads, directions.FirstRows(batch), chunk.weight_grad, Update<T>::Add());
+      // With the padding, which is zero in both operands.
+      Gemm(device, scratch.grads_for_weight.Corner(chunk.count, scratch.padded),
+           scratch.operands.Directions(scratch.padded), scratch.WeightSums(chunk),
+           Update<T>::AddIf(scratch.in_place && job.weight_grad.adds()));
       FinishWeightGrad(job, chunk, scratch, device);
     }
-  }
+  });
   if (job.data_grad.wanted()) FinishDataGrad(job, scratch, device);
 }
 

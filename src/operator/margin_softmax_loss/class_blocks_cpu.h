@@ -18,12 +18,10 @@ namespace mxop::MXOP_TARGET {
 
 // The class of each row among the weight's, or kIgnored.
 inline std::vector<Index> ReadTargets(const MarginSoftmaxInputs& job) {
-  std::vector<Index> targets(job.data.rows, kIgnored);
+  std::vector<Index> targets(job.data.rows);
   for (Index row = 0; row < job.data.rows; ++row) {
-    const double label = job.label[row];
-    if (job.HasNoTargetHere(label)) continue;
-    if (!IsClass(label - job.options.first_class, job.classes())) job.FailBadLabel(label, row);
-    targets[row] = static_cast<Index>(label) - job.options.first_class;
+    if (job.options.check && job.IsBad(job.label[row])) job.FailBadLabel(job.label[row], row);
+    targets[row] = job.TargetOf(row);
   }
   return targets;
 }

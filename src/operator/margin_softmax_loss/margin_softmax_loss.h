@@ -67,6 +67,24 @@ struct MarginSoftmaxInputs {
   }
   MXOP_SHARED bool Counts(Index row) const { return row < data.rows && !IsIgnored(label[row]); }
 
+  MXOP_SHARED bool IsBad(double value) const {
+    return !HasNoTargetHere(value) && !IsClass(value - options.first_class, classes());
+  }
+  // The row's class within this weight, or kIgnored.
+  MXOP_SHARED Index TargetOf(Index row) const {
+    const double value = label[row];
+    return HasNoTargetHere(value) || IsBad(value) ? kIgnored
+                                                  : static_cast<Index>(value) - options.first_class;
+  }
+
+  // Whose cosines an array of so many float32 has room for.
+  template <class T>
+  Index CentresThatFit(Index words) const {
+    const Index centre_bytes = PaddedBatch(data.rows) * sizeof(T);
+    return centre_bytes == 0 ? 0
+                             : std::min<Index>(weight.rows, words * sizeof(float) / centre_bytes);
+  }
+
   bool CanListPairs() const { return PairListWords(options, data.rows, weight.rows) > 0; }
 
   // The weight's row for a sample. The summary may be noise, if the forward pass failed.
@@ -130,6 +148,8 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
     row.inverse_length = inverse_length;
     margins.PutInto(row, n, options);
     row.classes = static_cast<double>(classes());
+    if (IsBad(label[n]))
+      row.target = {0, NAN, NAN, NAN};  // Without a check, this is what shows it.
     if (!options.use_hard_negatives) return row;
     // The floor keeps hidden cosines hidden. No comparison would show a NaN, so the row must.
     row.hard_above = std::fmax(hard_above.dptr_[n], kBelowAllCosines);
@@ -165,12 +185,10 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
     if (seed) kept_centres.Put(1, static_cast<std::int32_t>(pairs));
   }
 
-  // How many centres this pass keeps the cosines of.
+  // How many centres the CPU keeps the cosines of.
   Index KeptCentres() const {
-    const Index centre_bytes = PaddedBatch(data.rows) * sizeof(T);
-    if (!expects_backward || !kept_cosines.wanted() || centre_bytes == 0) return 0;
-    const Index bytes = ElementCount(kept_cosines.tensor) * sizeof(float);
-    return std::min<Index>(weight.rows, bytes / centre_bytes);
+    const bool keeps = expects_backward && kept_cosines.wanted();
+    return keeps ? CentresThatFit<T>(ElementCount(kept_cosines.tensor)) : 0;
   }
 };
 
@@ -245,8 +263,7 @@ struct MarginSoftmaxBackward : MarginSoftmaxInputs {
 
   // `count` is the first value of kept_centres, which is noise if the forward pass failed.
   Index KeptCentres(Index count) const {
-    const Index centre_bytes = std::max<Index>(PaddedBatch(data.rows), 1) * sizeof(T);
-    return std::clamp<Index>(count, 0, ElementCount(kept_cosines) * sizeof(float) / centre_bytes);
+    return std::clamp<Index>(count, 0, CentresThatFit<T>(ElementCount(kept_cosines)));
   }
 };
 

@@ -149,6 +149,10 @@ is ``scale * (cos(m1 * theta + m2) - m3)``. ArcFace is m2=0.5, CosFace m3=0.35, 
                      {OutGrad(kLoss), Out(kCountedRows)})
       .Choice("reduction", &Options::reduction, {"none", "mean", "sum"},
               "Returns each row's loss, their mean without the ignored rows, or their sum.")
+      .Option(
+          "check", &Options::check,
+          "Whether a bad label is an error. Otherwise that row's loss and the gradients are NaN, "
+          "and a GPU is not waited for.")
       .VisibleOutputs([](const Options& options) { return options.return_pred ? 2 : 1; });
 }
 MXOP_REGISTER(MarginSoftmaxLoss);

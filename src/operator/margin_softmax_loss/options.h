@@ -13,6 +13,7 @@ enum class Reduction { kNone, kMean, kSum };
 struct MarginSoftmaxOptions : Margin {
   Index ignore_label = -1;
   std::optional<Index> num_classes;
+  bool check = true;
   bool return_pred = false;
   Index sub_centers = 1;
   Precision precision = Precision::kFloat32;

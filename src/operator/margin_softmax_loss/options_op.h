@@ -59,10 +59,16 @@ Operator<Options> WithMatrices(Operator<Options> op) {
               Between(1, kMostSubCenters));
 }
 
+// In the order of the enumerators.
+inline std::vector<std::string> PrecisionNames() {
+  return {"float32", "bfloat16", "tf32", "float16"};
+}
+
 template <class Options>
 Operator<Options> WithPrecision(Operator<Options> op) {
-  return op.Choice("precision", &Options::precision, {"float32", "bfloat16"},
-                   "bfloat16 rounds the operands of the matrix products. Sums stay in float32.");
+  return op.Choice("precision", &Options::precision, PrecisionNames(),
+                   "What the operands of the matrix products are rounded to. Sums stay in float32. "
+                   "A device without tensor cores for tf32 or float16 computes those in float32.");
 }
 
 template <class Options>
@@ -113,7 +119,8 @@ inline void InferMatrixTypes(Types& types, const MarginSoftmaxOptions& options) 
   const bool wide = data.type() == DType::kFloat64;
   if (wide || weight.type() == DType::kFloat64) weight.IsSameAs(data);
   Require(!wide || options.precision == Precision::kFloat32,
-          "precision must be 'float32', which rounds nothing, for float64 data, got 'bfloat16'");
+          "precision must be 'float32', which rounds nothing, for float64 data, got '",
+          PrecisionNames()[static_cast<int>(options.precision)], "'");
   if (data.type() != DType::kUnknown) types.out[0].Is(wide ? DType::kFloat64 : DType::kFloat32);
 }
 

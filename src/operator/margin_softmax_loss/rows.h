@@ -88,19 +88,22 @@ struct TargetAngle {
 };
 
 struct ScalarExp {
-  MXOP_SHARED double operator()(double x) const { return std::exp(x); }
+  template <class T>
+  MXOP_SHARED T operator()(T x) const {
+    return std::exp(x);
+  }
 };
 
 // What the classes other than the target contribute, with their cosines as NegativeRule has them.
-// V is double, or a vector with one sample in each lane.
+// V is a number, or a vector with one sample in each lane.
 template <class V>
 struct OtherClassesOf {
   V top_cosine = V{} + kBelowAllCosines;
   V exp_sum{};  // Of exp(scale (cosine - top_cosine)).
   V cosine_sum{};
 
-  template <class Exponential = ScalarExp>
-  MXOP_SHARED void Merge(const OtherClassesOf& more, double scale, Exponential exp = {}) {
+  template <class Scale, class Exponential = ScalarExp>
+  MXOP_SHARED void Merge(const OtherClassesOf& more, Scale scale, Exponential exp = {}) {
     const V top = more.top_cosine > top_cosine ? more.top_cosine : top_cosine;
     exp_sum = exp_sum * exp(scale * (top_cosine - top)) +
               more.exp_sum * exp(scale * (more.top_cosine - top));

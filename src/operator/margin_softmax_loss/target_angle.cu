@@ -8,12 +8,9 @@ namespace {
 template <class T>
 void Run(const TargetAngles<gpu, T>& job, const Device& device) {
   ForEach<Warp>(device, job.data.rows, [=] __device__(Warp warp, Index n) {
-    const double label = job.label[n];
     RowSummary row;
-    if (!job.HasNoTargetHere(label)) {
-      row.inverse_length = ExactInverseLength<T>(warp, job.data, n);
-      MeasureTarget<T>(warp, job, n, static_cast<Index>(label) - job.options.first_class, row);
-    }
+    row.inverse_length = ExactInverseLength<T>(warp, job.data, n);
+    MeasureTarget<T>(warp, job, n, job.TargetOf(n), row);
     if (warp.rank() == 0) job.Put(n, row.target);
   });
 }

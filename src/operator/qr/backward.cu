@@ -1,4 +1,5 @@
 #include "kernel/cuda/batch.h"
+#include "kernel/cuda/blocked.h"
 #include "operator/qr/gradient.h"
 
 namespace mxop::cuda {
@@ -15,39 +16,46 @@ MXOP_SHARED void Differentiate(const Algebra& algebra, const QrBackward<gpu, T>&
              AsMatrix(job.a_grad.tensor, item), job.a_grad.adds());
 }
 
+// Calls body(warp, item) for each R with a zero on its diagonal.
+template <class T, class Body>
+void ForEachSingular(const Tensor<gpu, 3, T>& r, const Device& device, Body body) {
+  ForEach<Warp>(device, r.size(0), [=] __device__(Warp warp, Index item) {
+    const int has_zero = HasZeroOnDiagonal(AsMatrix(r, item), warp.rank(), Warp::kSize);
+    if (Max(warp, has_zero)) body(warp, item);
+  });
+}
+
 template <class T>
 Index FindSingular(const Tensor<gpu, 3, T>& r, const Device& device) {
   const FirstIndex singular =
-      CarveWorkspace(device, [](Arena& arena) { return FirstIndex(arena); });
+      CarveWorkspace(device, [](Arena& arena) { return FirstIndex(arena, true); });
   singular.Reset(device);
-  ForEach<Thread>(device, r.size(0), [=] __device__(Thread, Index item) {
-    if (HasZeroOnDiagonal(AsMatrix(r, item))) singular.Report(item);
-  });
+  ForEachSingular(r, device, [=] __device__(Warp, Index item) { singular.Report(item); });
   return singular.Read(device);
 }
 
 template <class T>
 void Run(const QrBackward<gpu, T>& job, const Device& device) {
   const Index matrices = job.r.size(0), m = job.q.size(1), n = job.r.size(2);
-  *job.first_singular = FindSingular(job.r, device);
-  const bool any_singular = *job.first_singular != kNoIndex;
-  if ((job.check && any_singular) || ElementCount(job.a_grad.tensor) == 0) return;
+  *job.first_singular = job.check ? FindSingular(job.r, device) : kNoIndex;
+  if (*job.first_singular != kNoIndex || ElementCount(job.a_grad.tensor) == 0) return;
 
-  if (PreferWholeDevice(matrices, m, n)) {
-    const auto scratch =
-        CarveWorkspace(device, [&](Arena& arena) { return QrGradientScratch<T>(arena, m, n); });
-    for (Index item = 0; item < matrices; ++item)
-      Differentiate(DeviceAlgebra<T>{device}, job, item, scratch);
+  if (IsAbove(kQrGradientInTeams, m, n)) {
+    InRuns<T>(
+        device, matrices, [&](RunArena& arena) { return QrGradientScratch<T>(arena, m, n); },
+        [&](const auto& algebra, Index first, const auto& scratch) {
+          Differentiate(algebra, job, first, scratch);
+        });
   } else {
     const TeamPlan<T> teams = CarveWorkspace(device, [&](Arena& arena) {
-      return PlanTeams<QrGradientScratch<T>, T>(arena, matrices, m, n);
+      return PlanTeams<QrGradientScratch<T>, T>(arena, device, matrices, m, n);
     });
     teams.Run(device, [=] __device__(auto team, Index item, TeamArena<T>& arena) {
       Differentiate(TeamAlgebra<decltype(team), T>(), job, item, QrGradientScratch<T>(arena, m, n));
     });
   }
-  ForEach<Warp>(device, any_singular ? matrices : 0, [=] __device__(Warp warp, Index item) {
-    if (!HasZeroOnDiagonal(AsMatrix(job.r, item))) return;
+  if (job.check) return;
+  ForEachSingular(job.r, device, [=] __device__(Warp warp, Index item) {
     Spread(warp, 0, m * n, [&](Index i) { AsMatrix(job.a_grad.tensor, item).data[i] = NAN; });
   });
 }

@@ -1,18 +1,12 @@
 // Householder QR on the transpose, so that columns are contiguous. Reflectors stay below R's
 // diagonal, with their leading 1 implied.
 #include "kernel/cuda/batch.h"
+#include "kernel/cuda/blocked.h"
 #include "kernel/cuda/rows.h"
 #include "operator/qr/qr.h"
 
 namespace mxop::cuda {
 namespace {
-
-// The power of two that brings `magnitude` near 1. It and its inverse are normal numbers.
-template <class T>
-__device__ T NormalisingPowerOfTwo(T magnitude) {
-  constexpr T kSmallest = std::numeric_limits<T>::min();
-  return std::scalbn(T{1}, -std::ilogb(std::fmin(std::fmax(magnitude, kSmallest), 1 / kSmallest)));
-}
 
 template <class T>
 struct Householder {
@@ -26,10 +20,27 @@ struct Householder {
         column_sizes(arena.template Take<T>(n)),
         ends(arena.template Take<int>(steps)) {}
 
+  // In a RunArena.
+  __device__ Householder Item(Index item) const {
+    Householder work = *this;
+    work.columns = columns.Item(item), work.q_columns = q_columns.Item(item);
+    work.tau += item * steps, work.ends += item * steps;
+    work.column_sizes += item * columns.rows;
+    return work;
+  }
+
+  // The same for just these columns, from the diagonal element `first` on.
+  __device__ Householder Panel(Index first, const Matrix<T>& panel) const {
+    Householder work = *this;
+    work.steps = panel.rows, work.columns = panel;
+    work.tau += first, work.ends += first;
+    return work;
+  }
+
   // Scaling a column of A scales that of R, and nothing else.
   template <class Team>
   __device__ void NormaliseColumn(const Team& team, Index j) const {
-    const T scale = NormalisingPowerOfTwo(LargestMagnitude(team, columns.Row(j), columns.cols));
+    const T scale = 1 / PowerOfTwoBelow(LargestMagnitude(team, columns.Row(j), columns.cols));
     Spread(team, 0, columns.cols, [&](Index i) { columns(j, i) *= scale; });
     if (team.rank() == 0) column_sizes[j] = 1 / scale;
   }
@@ -41,7 +52,7 @@ struct Householder {
     T* const tail = columns.Row(j) + j + 1;
     const Index size = columns.cols - j - 1;
     const T largest_in_tail = LargestMagnitude(team, tail, size);
-    const T scale = NormalisingPowerOfTwo(std::fmax(largest_in_tail, std::fabs(columns(j, j))));
+    const T scale = 1 / PowerOfTwoBelow(std::fmax(largest_in_tail, std::fabs(columns(j, j))));
     const T head = columns(j, j) * scale;
     const T squares =
         LongSum<T>(team, 0, size, [&](Index i) { return (tail[i] * scale) * (tail[i] * scale); });
@@ -71,9 +82,9 @@ struct Householder {
 
   // Within the rows of reflector j.
   template <class Team>
-  __device__ Index EndOfNonzeroColumns(const Team& team, Index j, Index reach) const {
+  __device__ Index EndOfNonzeroColumns(const Team& team, Index j) const {
     Index end = 0;
-    SpreadMatrix(team, reach - j - 1, ends[j] - j, [&](Index col, Index i) {
+    SpreadMatrix(team, columns.rows - j - 1, ends[j] - j, [&](Index col, Index i) {
       if (columns(j + 1 + col, j + i) != 0) end = j + 2 + col;
     });
     end = Max(team, end);
@@ -81,15 +92,15 @@ struct Householder {
     return end;
   }
 
-  // Finds reflectors [first, end), and applies them to the columns before `reach`.
+  // Finds the reflectors, and applies them to the columns.
   template <class Team>
-  __device__ void Factorise(const Team& team, Index first, Index end, Index reach) const {
+  __device__ void Factorise(const Team& team) const {
     int like_lapack = 0;
-    Spread(team, first, end, [&](Index j) { like_lapack |= IsNegativeZero(columns(j, j)); });
+    Spread(team, 0, steps, [&](Index j) { like_lapack |= IsNegativeZero(columns(j, j)); });
     like_lapack = Max(team, like_lapack);
-    for (Index j = first; j < end; ++j) {
+    for (Index j = 0; j < steps; ++j) {
       FindReflector(team, j);
-      SpreadOverParts(team, j + 1, like_lapack ? EndOfNonzeroColumns(team, j, reach) : reach,
+      SpreadOverParts(team, j + 1, like_lapack ? EndOfNonzeroColumns(team, j) : columns.rows,
                       [&](auto part, Index col) { Reflect(part, j, columns.Row(col)); });
       team.Sync();
     }
@@ -118,7 +129,7 @@ __device__ void FactoriseOne(const Team& team, const QrForward<gpu, T>& job, Ind
   algebra.Copy(job.A(item), work.columns.Transposed());
   SpreadOverParts(team, 0, n, [&](auto part, Index j) { work.NormaliseColumn(part, j); });
   team.Sync();
-  work.Factorise(team, 0, work.steps, n);
+  work.Factorise(team);
   if (job.r.wanted()) {
     const Matrix<T> r = AsMatrix(job.r.tensor, item);
     const auto update = Update<T>::AddIf(job.r.adds());
@@ -142,7 +153,7 @@ template <class T>
 void FactoriseInTeams(const QrForward<gpu, T>& job, const Device& device) {
   const Index m = job.m(), n = job.n(), q_cols = job.q.tensor.size(2);
   const TeamPlan<T> teams = CarveWorkspace(device, [&](Arena& arena) {
-    return PlanTeams<Householder<T>, T>(arena, job.a.size(0), m, n, q_cols);
+    return PlanTeams<Householder<T>, T>(arena, device, job.a.size(0), m, n, q_cols);
   });
   teams.Run(device, [=] __device__(auto team, Index item, TeamArena<T>& arena) {
     FactoriseOne(team, job, item, Householder<T>(arena, m, n, q_cols));
@@ -151,100 +162,123 @@ void FactoriseInTeams(const QrForward<gpu, T>& job, const Device& device) {
 
 // One block finds a panel's reflectors, the rows of V. Together they make I - V^T T V, as in
 // householder_cpu.h, which cuBLAS applies to all other columns.
-constexpr Index kPanel = 32;
-
 template <class T>
 struct Blocked {
-  Blocked(Arena& arena, Index m, Index n, Index q_cols)
-      : work(arena, m, n, q_cols),
+  Blocked(RunArena& arena, const Panels& panels, Index m, Index n, Index q_cols)
+      : panels(panels),
+        work(arena, m, n, q_cols),
         v(arena.TakeMatrix<T>(work.steps, m)),
-        t(arena.TakeMatrix<T>(work.steps, kPanel)),
-        dots(arena.TakeMatrix<T>(std::max(n, q_cols), kPanel)),
-        weights(arena.TakeMatrix<T>(dots.rows, kPanel)) {}
+        t(arena.TakeMatrix<T>(work.steps, panels.width)),
+        dots(arena.TakeMatrix<T>(std::max(n, q_cols), panels.width)),
+        weights(arena.TakeMatrix<T>(dots.rows, panels.width)) {}
 
-  Index Width(Index first) const { return std::min(+kPanel, work.steps - first); }
+  Index Width(Index first) const { return std::min(panels.width, work.steps - first); }
   Matrix<T> PanelV(Index first) const {
     return v.Block(first, first, Width(first), v.cols - first);
   }
   Matrix<T> PanelT(Index first) const { return t.Block(first, 0, Width(first), Width(first)); }
 
   // X -= X V^T middle V for the rows X of `all` from `first_row` on.
-  void ReflectBlock(const Device& device, Index first, const Matrix<T>& middle,
+  void ReflectBlock(const DeviceAlgebra<T>& algebra, Index first, const Matrix<T>& middle,
                     const Matrix<T>& all, Index first_row) const {
     const Matrix<T> x = all.Block(first_row, first, all.rows - first_row, all.cols - first);
     const Matrix<T> xv = dots.Block(0, 0, x.rows, Width(first)),
                     xvt = weights.Block(0, 0, x.rows, Width(first));
-    Gemm(device, x, PanelV(first).Transposed(), xv);
-    Gemm(device, xv, middle, xvt);
-    Gemm(device, xvt, PanelV(first), x, Update<T>::Subtract());
+    algebra.Multiply(x, PanelV(first).Transposed(), xv);
+    algebra.Multiply(xv, middle, xvt);
+    algebra.Multiply(xvt, PanelV(first), x, Update<T>::Subtract());
   }
 
+  Panels panels;
   Householder<T> work;
   Matrix<T> v, t, dots, weights;
 };
 
 template <class T>
-void FactorisePanel(const Blocked<T>& blocked, Index first, const Device& device) {
+void FactorisePanel(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, Index first) {
   const Householder<T> work = blocked.work;
-  const Index width = blocked.Width(first), end = first + width;
+  const Panels panels = blocked.panels;
+  const Index width = blocked.Width(first);
   const Matrix<T> v = blocked.PanelV(first), t = blocked.PanelT(first),
                   gram = blocked.dots.Block(0, 0, width, width);
-  ForEach<Block>(device, 1,
-                 [=] __device__(Block block, Index) { work.Factorise(block, first, end, end); });
-  Assign(device, v,
-         [=] __device__(Index j, Index i) { return work.Direction(first + j, first + i); });
-  Gemm(device, v, v.Transposed(), gram);
-  // Column j of T is -tau_j T V v_j above the diagonal. Its rows do not depend on each other.
-  ForEach<Thread>(device, width, [=] __device__(Thread, Index i) {
-    for (Index j = 0; j < width; ++j) {
-      T sum = 0;
-      for (Index l = i; l < j; ++l) sum += t(i, l) * gram(l, j);
-      t(i, j) = work.tau[first + j] * (i == j ? 1 : -sum);
-    }
+  panels.ForEach(algebra, [=] __device__(PanelTeam team, Index item) {
+    const Matrix<T> home = work.columns.Item(item).Block(first, first, width, v.cols);
+    const Householder<T> panel = work.Item(item).Panel(first, panels.Place(home));
+    TeamAlgebra<PanelTeam, T>().Copy(home, panel.columns);
+    panel.Factorise(team);
+    SpreadMatrix(team, width, v.cols, [&](Index j, Index i) {
+      v.Item(item)(j, i) = panel.Direction(j, i);
+      if (i <= j) home(j, i) = panel.columns(j, i);
+    });
   });
-  blocked.ReflectBlock(device, first, t, work.columns, end);
+  algebra.Multiply(v, v.Transposed(), gram);
+  // Column j of T is -tau_j T V v_j above the diagonal. Its rows do not depend on each other.
+  ForEachElement(
+      algebra.device, algebra.count, 1, width, [=] __device__(Index item, Index, Index i) {
+        const T* const tau = work.Item(item).tau + first;
+        T row[kWidestPanel];
+        MXOP_UNROLL for (int j = 0; j < kWidestPanel; ++j) {
+          if (j >= width) break;
+          T sum = 0;
+          MXOP_UNROLL for (int l = 0; l < j; ++l) sum += l < i ? 0 : row[l] * gram.Item(item)(l, j);
+          row[j] = tau[j] * (i == j ? 1 : -sum);
+        }
+        MXOP_UNROLL for (int j = 0; j < kWidestPanel; ++j) {
+          if (j < width) t.Item(item)(i, j) = row[j];
+        }
+      });
+  blocked.ReflectBlock(algebra, first, t, work.columns, first + width);
 }
 
 template <class T>
-void FactoriseInBlocks(const QrForward<gpu, T>& job, const Device& device) {
-  const Blocked<T> blocked = CarveWorkspace(device, [&](Arena& arena) {
-    return Blocked<T>(arena, job.m(), job.n(), job.q.tensor.size(2));
-  });
+void FactoriseRun(const DeviceAlgebra<T>& algebra, const QrForward<gpu, T>& job, Index first_item,
+                  const Blocked<T>& blocked) {
   const Householder<T> work = blocked.work;
+  const Index n = work.columns.rows, width = blocked.panels.width;
   const bool positive = job.positive;
-  for (Index item = 0; item < job.a.size(0); ++item) {
-    Copy(device, job.A(item).Transposed(), work.columns);
-    ForEach<Warp>(device, work.columns.rows,
-                  [=] __device__(Warp warp, Index j) { work.NormaliseColumn(warp, j); });
-    for (Index first = 0; first < work.steps; first += kPanel)
-      FactorisePanel(blocked, first, device);
-    if (job.r.wanted()) {
-      const Matrix<T> r = AsMatrix(job.r.tensor, item);
-      const auto update = Update<T>::AddIf(job.r.adds());
-      Assign(device, r, [=] __device__(Index i, Index j) {
-        return update.Apply(work.R(positive, i, j), r(i, j));
-      });
-    }
-    if (!job.q.wanted()) continue;
-    Assign(device, work.q_columns,
-           [=] __device__(Index j, Index i) { return i == j ? work.Sign(positive, j) : 0; });
-    for (Index first = RoundUp(work.steps, kPanel) - kPanel; first >= 0; first -= kPanel) {
-      blocked.ReflectBlock(device, first, blocked.PanelT(first).Transposed(), work.q_columns,
-                           first);
-    }
-    Copy(device, work.q_columns.Transposed(), AsMatrix(job.q.tensor, item),
-         Update<T>::AddIf(job.q.adds()));
+  algebra.Copy(job.A(first_item).Transposed(), work.columns);
+  const auto normalise = [=] __device__(auto team, Index j) {
+    work.Item(j / n).NormaliseColumn(team, j % n);
+  };
+  if (work.columns.cols > kLongestSum<Warp>) {
+    ForEach<PanelTeam>(algebra.device, algebra.count * n, normalise);
+  } else {
+    ForEach<Warp>(algebra.device, algebra.count * n, normalise);
   }
+  for (Index first = 0; first < work.steps; first += width) FactorisePanel(algebra, blocked, first);
+  if (job.r.wanted()) {
+    const Matrix<T> r = AsMatrix(job.r.tensor, first_item);
+    const auto update = Update<T>::AddIf(job.r.adds());
+    ForEachElement(algebra.device, algebra.count, r.rows, r.cols,
+                   [=] __device__(Index item, Index i, Index j) {
+                     T& element = r.Item(item)(i, j);
+                     element = update.Apply(work.Item(item).R(positive, i, j), element);
+                   });
+  }
+  if (!job.q.wanted()) return;
+  ForEachElement(algebra.device, algebra.count, work.q_columns.rows, work.q_columns.cols,
+                 [=] __device__(Index item, Index j, Index i) {
+                   work.q_columns.Item(item)(j, i) = i == j ? work.Item(item).Sign(positive, j) : 0;
+                 });
+  for (Index first = RoundUp(work.steps, width) - width; first >= 0; first -= width) {
+    blocked.ReflectBlock(algebra, first, blocked.PanelT(first).Transposed(), work.q_columns, first);
+  }
+  algebra.Copy(work.q_columns.Transposed(), AsMatrix(job.q.tensor, first_item),
+               Update<T>::AddIf(job.q.adds()));
 }
 
 template <class T>
 void Run(const QrForward<gpu, T>& job, const Device& device) {
-  const Index matrices = job.a.size(0), m = job.m();
+  const Index matrices = job.a.size(0), m = job.m(), n = job.n(), q_cols = job.q.tensor.size(2);
   if (matrices == 0 || m == 0) return;
   // A complete Q may be larger than A.
-  const bool whole_device =
-      PreferWholeDevice(matrices, m, std::max<Index>(job.n(), job.q.tensor.size(2)));
-  whole_device ? FactoriseInBlocks(job, device) : FactoriseInTeams(job, device);
+  if (!IsAbove(kQrInTeams, m, std::max(n, q_cols))) return FactoriseInTeams(job, device);
+  const Panels panels(device, m, sizeof(T));
+  InRuns<T>(
+      device, matrices, [&](RunArena& arena) { return Blocked<T>(arena, panels, m, n, q_cols); },
+      [&](const auto& algebra, Index first, const Blocked<T>& blocked) {
+        FactoriseRun(algebra, job, first, blocked);
+      });
 }
 
 }  // namespace

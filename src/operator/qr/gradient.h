@@ -38,11 +38,12 @@ struct QrGradientScratch {
 };
 
 // The elementwise steps of QrGradient. They are not lambdas because the host passes them to
-// kernels.
+// kernels, which take each to the Item of their matrix.
 
 template <class E>
 struct UpperPart {
   Matrix<E> matrix;  // Without data, it counts as zero.
+  MXOP_SHARED UpperPart Item(Index i) const { return {matrix.Item(i)}; }
   MXOP_SHARED E operator()(Index i, Index j) const {
     return matrix.data != nullptr && j >= i ? matrix(i, j) : E{};
   }
@@ -52,6 +53,9 @@ template <class E>
 struct DifferenceAboveDiagonal {
   Matrix<E> minuend, subtrahend;
   Matrix<E> addend;  // Added everywhere, if it has data.
+  MXOP_SHARED DifferenceAboveDiagonal Item(Index i) const {
+    return {minuend.Item(i), subtrahend.Item(i), addend.Item(i)};
+  }
   MXOP_SHARED E operator()(Index i, Index j) const {
     return (j > i ? minuend(i, j) - subtrahend(i, j) : E{}) +
            (addend.data != nullptr ? addend(i, j) : E{});
@@ -60,35 +64,24 @@ struct DifferenceAboveDiagonal {
 
 template <class E>
 struct OnDiagonal {
-  const E* value;  // Null for 1.
+  Matrix<E> value;  // One number, or no data for 1.
+  MXOP_SHARED OnDiagonal Item(Index i) const { return {value.Item(i)}; }
   MXOP_SHARED E operator()(Index i, Index j) const {
-    return i != j ? E{} : value != nullptr ? *value : E{} + 1;
+    return i != j ? E{} : value.data != nullptr ? *value.data : E{} + 1;
   }
 };
 
 template <class E>
 struct Scaled {
-  Matrix<E> matrix;
-  const E* factor;
-  MXOP_SHARED E operator()(Index i, Index j) const { return matrix(i, j) * *factor; }
+  Matrix<E> matrix, factor;  // The second is one number.
+  MXOP_SHARED Scaled Item(Index i) const { return {matrix.Item(i), factor.Item(i)}; }
+  MXOP_SHARED E operator()(Index i, Index j) const { return matrix(i, j) * *factor.data; }
 };
 
 template <class E>
 MXOP_SHARED E Magnitude(E value) {
   return value < 0 ? -value : value;
 }
-
-template <class E>
-struct LargestInColumn {
-  Matrix<E> r;
-  MXOP_SHARED E operator()(Index, Index j) const {
-    E largest{};
-    for (Index i = 0; i <= j && i < r.rows; ++i) {
-      largest = Magnitude(r(i, j)) > largest ? Magnitude(r(i, j)) : largest;
-    }
-    return largest;
-  }
-};
 
 // Whether to look for a factor. Otherwise R' may use nearly all of its type's range.
 template <class E>
@@ -99,12 +92,38 @@ struct IsExtreme {
   }
 };
 
+// Spares a GPU the next two loops, since its host cannot tell. Lanes have to go through them.
+template <class E>
+MXOP_SHARED bool IsOrdinary([[maybe_unused]] const Matrix<E>& r) {
+  if constexpr (std::is_floating_point_v<E>) {
+    return !IsExtreme<E>{r}();
+  } else {
+    return false;
+  }
+}
+
+template <class E>
+struct LargestInColumn {
+  Matrix<E> r;
+  MXOP_SHARED LargestInColumn Item(Index i) const { return {r.Item(i)}; }
+  MXOP_SHARED E operator()(Index, Index j) const {
+    E largest{};
+    if (IsOrdinary(r)) return largest;
+    for (Index i = 0; i <= j && i < r.rows; ++i) {
+      largest = Magnitude(r(i, j)) > largest ? Magnitude(r(i, j)) : largest;
+    }
+    return largest;
+  }
+};
+
 // A power of two, so that scaling is exact. R's columns may differ in size by all of T's range, so
 // it takes neither the largest past 1, nor the smallest, nor an element of the diagonal.
 template <class T, class E>
 struct TowardsOne {
   Matrix<E> r, column_sizes;
+  MXOP_SHARED TowardsOne Item(Index i) const { return {r.Item(i), column_sizes.Item(i)}; }
   MXOP_SHARED E operator()(Index, Index) const {
+    if (IsOrdinary(r)) return E{} + 1;
     E smallest = Magnitude(r(0, 0)), largest{}, factor = E{} + 1;
     for (Index j = 0; j < r.cols; ++j) {
       const E size = column_sizes(0, j), least = j < r.rows ? Magnitude(r(j, j)) : size;
@@ -137,8 +156,9 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
   // Columns before `end` of a triangle are zero from row `end` on. Eight slices skip most zeros.
   const Index slice = k < 2 * Algebra::kThinnestSlice ? k : RoundUp(k / 8, Algebra::kThinnestSlice);
 
-  const E* const scale = algebra.MayHold(IsExtreme<E>{r}) ? scratch.scale.data : nullptr;
-  if (scale != nullptr) {
+  const bool scales = algebra.MayHold(IsExtreme<E>{r});
+  const Matrix<E> scale = scales ? scratch.scale : Matrix<E>{};
+  if (scales) {
     const Matrix<E> column_sizes = scratch.scaled_r.Rows(0, 1);
     algebra.Assign(column_sizes, LargestInColumn<E>{r});
     algebra.Assign(scratch.scale, TowardsOne<typename Algebra::Scalar, E>{r, column_sizes});
@@ -149,7 +169,7 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
   // Below its diagonal R is constant, so whatever gradient arrives there does not count.
   algebra.Assign(middle, UpperPart<E>{r_grad});
   if (has_q) algebra.Multiply(q_grad.Transposed(), q, k_transposed);
-  if (has_q && scale != nullptr) algebra.Assign(k_transposed, Scaled<E>{k_transposed, scale});
+  if (has_q && scales) algebra.Assign(k_transposed, Scaled<E>{k_transposed, scale});
   if (leaves_span) algebra.Copy(k_transposed, coefficients, UpdateOf<Algebra>().Negated());
   for (Index first = RoundUp(k, slice) - slice; has_r && first >= 0; first -= slice) {
     const bool is_last = first + slice >= k;  // It takes the columns beyond U too.
@@ -184,9 +204,10 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
   }
 }
 
+// Among its elements `first`, `first + step` and so on.
 template <class T>
-MXOP_SHARED bool HasZeroOnDiagonal(const Matrix<T>& r) {
-  for (Index i = 0; i < r.rows; ++i) {
+MXOP_SHARED bool HasZeroOnDiagonal(const Matrix<T>& r, Index first = 0, Index step = 1) {
+  for (Index i = first; i < r.rows; i += step) {
     if (r(i, i) == 0) return true;
   }
   return false;

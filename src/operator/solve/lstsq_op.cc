@@ -44,8 +44,9 @@ void RunForward(const Call<Xpu, T>& call, const Options& options) {
   });
   const double rcond = options.rcond.value_or(std::numeric_limits<T>::epsilon() * std::max(m, n));
   Index deficient = kNoIndex;
-  Launch<MarkRankDeficient>(
-      call, [&](auto& job) { job = {systems.out[kSecondFactor], rcond, &deficient}; });
+  Launch<MarkRankDeficient>(call, [&](auto& job) {
+    job = {systems.out[kSecondFactor], rcond, options.check, &deficient};
+  });
   if (options.check && deficient != kNoIndex) {
     const char* const vectors = m < n ? "rows" : "columns";
     Fail("a must have independent ", vectors,

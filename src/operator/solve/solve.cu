@@ -1,5 +1,6 @@
 #include "kernel/cuda/axes.h"
 #include "kernel/cuda/batch.h"
+#include "kernel/cuda/blocked.h"
 #include "operator/solve/solve.h"
 
 namespace mxop::cuda {
@@ -11,7 +12,7 @@ void SolveInTeams(const System<T>& system, const BatchAxes& host_axes, const Dev
     TeamArena<T> measure;
     SystemScratch<T>(measure, system.m, system.n, system.k);
     return std::pair{Axes(arena, host_axes),
-                     TeamPlan<T>(arena, ItemCount(host_axes), std::max(system.m, system.n),
+                     TeamPlan<T>(arena, device, ItemCount(host_axes), std::max(system.m, system.n),
                                  std::max(system.second.cols, system.k), measure)};
   });
   const Axes axes = scratch.first;
@@ -22,30 +23,60 @@ void SolveInTeams(const System<T>& system, const BatchAxes& host_axes, const Dev
   });
 }
 
+// Groups of up to `most` along the longest axis that suits, if one does.
+template <class Suits>
+Groups AlongLongest(BatchAxes& axes, Index most, const Suits& suits) {
+  const auto length = [&](const BatchAxis& axis) { return suits(axis.strides) ? axis.size : 0; };
+  const auto longest =
+      std::max_element(axes.begin(), axes.end(),
+                       [&](const auto& a, const auto& b) { return length(a) < length(b); });
+  if (longest == axes.end() || length(*longest) < 2 || most < 2) return {};
+  return {axes, static_cast<std::size_t>(longest - axes.begin()), most};
+}
+
+// Right sides that share their factors are stacked, and the algebra takes a run of such stacks. The
+// host walks only what a broadcast leaves beyond those two axes.
 template <class T>
-void Run(const SolveSystems<gpu, T>& job, const Device& device) {
-  const System<T>& system = job.system;
-  if (!PreferWholeDevice(ItemCount(*job.axes), std::max(system.m, system.n),
-                         std::max(system.second.cols, system.k))) {
-    return SolveInTeams(system, *job.axes, device);
-  }
-  BatchAxes axes = *job.axes;
-  const Groups stacks = StackRightSides(system, axes);
-  const auto scratch = CarveWorkspace(device, [&](Arena& arena) {
-    return SystemScratch<T>(arena, system.m, system.n, system.k * stacks.size());
-  });
+void SolveInBlocks(const System<T>& system, BatchAxes axes, const Device& device) {
+  const auto scratch_for = [&](Index count) {
+    return [&, count](RunArena& arena) {
+      return SystemScratch<T>(arena, system.m, system.n, system.k * count);
+    };
+  };
+  const Groups stacks = AlongLongest(axes, LongestRun(scratch_for(1)), SharesLeft);
+  const Groups runs = AlongLongest(axes, LongestRun(scratch_for(stacks.size())),
+                                   [](const Offsets& strides) { return !SharesLeft(strides); });
+  const auto scratch = CarveRun(device, runs.size(), scratch_for(stacks.size()));
+  const Index runs_on_axis = runs.size() == 1 ? 1 : axes[0].size;
   for (Index item = 0; item < ItemCount(axes); ++item) {
-    SolveStack(DeviceAlgebra<T>{device}, system, Locate(axes, item), stacks.SizeAt(item),
-               stacks.strides(), scratch);
+    SolveStack(DeviceAlgebra<T>{device, runs.SizeAt(item)}, system, Locate(axes, item),
+               stacks.SizeAt(item / runs_on_axis), stacks.strides(), scratch, runs.strides());
   }
 }
 
 template <class T>
+void Run(const SolveSystems<gpu, T>& job, const Device& device) {
+  const System<T>& system = job.system;
+  const bool is_large =
+      IsAbove(kSolveInTeams, std::max(system.m, system.n), std::max(system.second.cols, system.k));
+  is_large ? SolveInBlocks(system, *job.axes, device) : SolveInTeams(system, *job.axes, device);
+}
+
+template <class T>
 void Run(const MarkRankDeficient<gpu, T>& job, const Device& device) {
-  const FirstIndex marked = CarveWorkspace(device, [](Arena& arena) { return FirstIndex(arena); });
+  const FirstIndex marked =
+      CarveWorkspace(device, [&](Arena& arena) { return FirstIndex(arena, job.check); });
   marked.Reset(device);
-  ForEach<Thread>(device, job.r.size(0), [=] __device__(Thread, Index item) {
-    if (job.Mark(item)) marked.Report(item);
+  ForEach<Warp>(device, job.r.size(0), [=] __device__(Warp warp, Index item) {
+    const Matrix<T> r = AsMatrix(job.r, item);
+    typename MarkRankDeficient<gpu, T>::Findings found;
+    Spread(warp, 0, r.cols, [&](Index j) { job.Examine(r, j, found); });
+    found = {Min(warp, found.smallest), Max(warp, found.largest),
+             Max(warp, int{found.dependent}) != 0};
+    if (job.Passes(found)) return;
+    warp.Sync();  // All have read the matrix.
+    Spread(warp, 0, r.rows * r.cols, [&](Index i) { r.data[i] = NAN; });
+    if (found.is_finite()) marked.Report(item);
   });
   *job.first_marked = marked.Read(device);
 }

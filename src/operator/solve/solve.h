@@ -67,23 +67,28 @@ template <class Xpu, class T>
 struct MarkRankDeficient {
   Tensor<Xpu, 3, T> r;
   double rcond;
+  bool check;           // Whether the next matters.
   Index* first_marked;  // In the host's memory. kNoIndex if there is none.
 
-  MXOP_SHARED bool Mark(Index item) const {
-    const Matrix<T> matrix = AsMatrix(r, item);
+  // What some of R's columns show. A NaN on the diagonal counts as infinite.
+  struct Findings {
     T smallest = INFINITY, largest = 0;
     bool dependent = false;
-    for (Index j = 0; j < matrix.cols; ++j) {
-      const T size = std::fabs(matrix(j, j));
-      smallest = size < smallest ? size : smallest;
-      largest = size > largest || size != size ? size : largest;
-      for (Index i = 0; i < j; ++i) dependent |= size < rcond * std::fabs(matrix(i, j));
-    }
+
     // A division by an infinite R would hide it. But it says nothing of the rank.
-    const bool finite = largest <= std::numeric_limits<T>::max();
-    if (finite && !dependent && smallest > 0 && smallest >= rcond * largest) return false;
-    for (Index i = 0; i < matrix.rows * matrix.cols; ++i) matrix.data[i] = NAN;
-    return finite;
+    MXOP_SHARED bool is_finite() const { return largest <= std::numeric_limits<T>::max(); }
+  };
+
+  MXOP_SHARED void Examine(const Matrix<T>& matrix, Index j, Findings& found) const {
+    const T size = matrix(j, j) == matrix(j, j) ? std::fabs(matrix(j, j)) : T{INFINITY};
+    found.smallest = size < found.smallest ? size : found.smallest;
+    found.largest = size > found.largest ? size : found.largest;
+    for (Index i = 0; i < j; ++i) found.dependent |= size < rcond * std::fabs(matrix(i, j));
+  }
+
+  MXOP_SHARED bool Passes(const Findings& found) const {
+    return found.is_finite() && !found.dependent && found.smallest > 0 &&
+           found.smallest >= rcond * found.largest;
   }
 };
 
@@ -92,6 +97,7 @@ template <class E>
 struct Balanced {
   Matrix<E> matrix, r;
   bool divided;
+  MXOP_SHARED Balanced Item(Index i) const { return {matrix.Item(i), r.Item(i), divided}; }
   MXOP_SHARED E operator()(Index i, Index j) const {
     const E constant = IsExtreme<E>{r}() ? Magnitude(r(0, 0)) : E{} + 1;
     return divided ? matrix(i, j) / constant : matrix(i, j) * constant;
@@ -159,48 +165,51 @@ template <class Algebra, class T>
 struct StackMover {
   const Algebra& algebra;
   bool outwards, add;
+  Index part_stride, place_stride;  // Those of the items.
 
   MXOP_ON_EITHER_SIDE
-  MXOP_SHARED void operator()(const Matrix<T>& part, const Matrix<T>& place) const {
+  MXOP_SHARED void operator()(Matrix<T> part, Matrix<T> place) const {
+    part.item_stride = part_stride, place.item_stride = place_stride;
     algebra.Copy(outwards ? place : part, outwards ? part : place, Update<T>::AddIf(add));
   }
 };
 
-// Solves those systems, on an algebra whose elements are scalars.
+// Solves those systems, on an algebra whose elements are scalars. If that takes several items at
+// once, their stacks lie `run` apart.
 MXOP_ON_EITHER_SIDE
 template <class Algebra, class T>
 MXOP_SHARED void SolveStack(const Algebra& algebra, const System<T>& system, Offsets at,
-                            Index count, Offsets step, const SystemScratch<T>& scratch) {
+                            Index count, Offsets step, const SystemScratch<T>& scratch,
+                            Offsets run = {}) {
   const Index m = system.m, n = system.n, k = system.k;
-  const auto move = [&](T* batch, Index rows, T* buffer, bool outwards, bool add = false) {
-    const Index item = outwards ? at.target : at.right;
-    if (batch == nullptr || batch + item * rows * k == buffer) return;
-    SideBySide(RowMajor(batch + item * rows * k, rows, k),
-               (outwards ? step.target : step.right) * rows * k, count, buffer,
-               StackMover<Algebra, T>{algebra, outwards, add});
+  const auto spaced = [](Matrix<T> matrix, Index matrices) {
+    matrix.item_stride = matrices * matrix.rows * matrix.cols;
+    return matrix;
+  };
+  const auto move = [&](T* batch, const Matrix<T>& buffer, bool outwards, bool add = false) {
+    const Index item = outwards ? at.target : at.right, size = buffer.rows * k;
+    if (batch == nullptr || batch + item * size == buffer.data) return;
+    SideBySide(
+        RowMajor(batch + item * size, buffer.rows, k), (outwards ? step.target : step.right) * size,
+        count, buffer.data,
+        StackMover<Algebra, T>{algebra, outwards, add, (outwards ? run.target : run.right) * size,
+                               buffer.item_stride});
   };
   // A single solution is computed where it belongs.
-  T* const b_to_u = count == 1 && system.u != nullptr && !system.adds_to_u
-                        ? system.u + at.target * m * k
-                        : scratch.b_to_u;
-  T* const c_to_x = count == 1 && system.x != nullptr && !system.adds_to_x
-                        ? system.x + at.target * n * k
-                        : scratch.c_to_x;
-  move(system.b, m, b_to_u, false);
-  move(system.c, n, c_to_x, false);
-  SolveInPlace(algebra, system, system.First(at.left), system.Second(at.left),
-               RowMajor(b_to_u, m, k * count), RowMajor(c_to_x, n, k * count),
-               RowMajor(scratch.work, m < n ? m : n, k * count));
-  move(system.u, m, b_to_u, true, system.adds_to_u);
-  move(system.x, n, c_to_x, true, system.adds_to_x);
-}
-
-// Stacks the right sides along an axis where the factors are shared, if that pays.
-template <class T>
-Groups StackRightSides(const System<T>& system, BatchAxes& axes) {
-  // They are copied in any case, so that stacking them costs nothing more.
-  const Index copied = system.m + system.n;
-  return FindStacks(axes, system.k, copied, system.k * copied, SharesLeft);
+  const auto place = [&](T* solutions, bool adds, T* buffer, Index rows) {
+    return count == 1 && solutions != nullptr && !adds
+               ? spaced(RowMajor(solutions + at.target * rows * k, rows, k), run.target)
+               : spaced(RowMajor(buffer, rows, k * count), 1);
+  };
+  const Matrix<T> b_to_u = place(system.u, system.adds_to_u, scratch.b_to_u, m);
+  const Matrix<T> c_to_x = place(system.x, system.adds_to_x, scratch.c_to_x, n);
+  move(system.b, b_to_u, false);
+  move(system.c, c_to_x, false);
+  SolveInPlace(algebra, system, spaced(system.First(at.left), run.left),
+               spaced(system.Second(at.left), run.left), b_to_u, c_to_x,
+               spaced(RowMajor(scratch.work, m < n ? m : n, k * count), 1));
+  move(system.u, b_to_u, true, system.adds_to_u);
+  move(system.x, c_to_x, true, system.adds_to_x);
 }
 
 }  // namespace mxop

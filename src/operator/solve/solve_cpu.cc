@@ -79,7 +79,9 @@ class Solver<BlockAlgebra<T>> {
 template <class T>
 void Run(const SolveSystems<cpu, T>& job, const Device& device) {
   Plan<T> plan{job.system, *job.axes, {}};
-  plan.stacks = StackRightSides(plan.system, plan.axes);
+  // The right sides are copied in any case, so that stacking them costs nothing more.
+  const Index copied = job.system.m + job.system.n;
+  plan.stacks = FindStacks(plan.axes, job.system.k, copied, job.system.k * copied, SharesLeft);
   const auto [shorter, longer] = std::minmax(job.system.m, job.system.n);
   const Index cols = job.system.k * plan.stacks.size();
   BatchSize size{ItemCount(plan.axes), longer, std::max(shorter, cols)};
@@ -92,7 +94,12 @@ template <class T>
 void Run(const MarkRankDeficient<cpu, T>& job, const Device&) {
   *job.first_marked = kNoIndex;
   for (Index item = 0; item < job.r.size(0); ++item) {
-    if (job.Mark(item)) *job.first_marked = std::min(*job.first_marked, item);
+    const Matrix<T> r = AsMatrix(job.r, item);
+    typename MarkRankDeficient<cpu, T>::Findings found;
+    for (Index j = 0; j < r.cols; ++j) job.Examine(r, j, found);
+    if (job.Passes(found)) continue;
+    std::fill_n(r.data, r.rows * r.cols, NAN);
+    if (found.is_finite()) *job.first_marked = std::min(*job.first_marked, item);
   }
 }
 

@@ -8,16 +8,11 @@ namespace {
 // A thread takes one row through one slice of the centres, with a heap of its own.
 template <class T>
 struct Scratch {
-  Scratch(Arena& arena, const TopClasses<gpu, T>& job, const Device& device)
-      : directions(TakeRows<T>(arena, PaddedBatch(job.data.rows), job.data.cols)),
-        products(TakeRows<T>(arena, ChunkCentres<T>(job), directions.rows)),
-        inverse_lengths(arena.Take<T>(products.rows)),
-        weight(TakeWideRows<T>(arena, job.weight, products.rows)),
+  Scratch(Arena& arena, const TopClasses<gpu, T>& job, Rounding rounding)
+      : walk(arena, job, rounding, {}),
         k(job.top.k),
-        slices(SliceCount(job.data.rows * k, products.rows)),
-        heaps(arena.Take<Candidate<T>>(job.data.rows * slices * k)),
-        round_directions(arena, device, job.options.precision, directions.rows, directions.cols),
-        round_weight(arena, device, job.options.precision, products.rows, directions.cols) {}
+        slices(SliceCount(job.data.rows * k, walk.chunks.largest())),
+        heaps(arena.Take<Candidate<T>>(job.data.rows * slices * k)) {}
 
   // As many as 16 MiB of float64 heaps allow, while each thread still reads several centres.
   static Index SliceCount(Index candidates_in_slice, Index chunk_centres) {
@@ -30,20 +25,17 @@ struct Scratch {
     return {heaps + (n * slices + slice) * k, k};
   }
 
-  Matrix<T> directions, products;
-  T* inverse_lengths;  // For one chunk.
-  Matrix<T> weight;
+  ForwardWalk<T> walk;
   Index k, slices;
   Candidate<T>* heaps;
-  Rounder<T> round_directions, round_weight;
 };
 
 template <class T>
 void StartRows(const TopClasses<gpu, T>& job, const Scratch<T>& scratch, const Device& device) {
-  ForEach<Warp>(device, scratch.directions.rows, [=] __device__(Warp warp, Index n) {
+  ForEach<Warp>(device, PaddedBatch(job.data.rows), [=] __device__(Warp warp, Index n) {
     const bool exists = n < job.data.rows;
-    PutDirection(warp, scratch.directions.Row(n), job.data, n, exists,
-                 exists ? ExactInverseLength<T>(warp, job.data, n) : 0);
+    scratch.walk.operands.PutDirection(warp, n, exists,
+                                       exists ? ExactInverseLength<T>(warp, job.data, n) : 0);
   });
   Fill(device, RowMajor(scratch.heaps, job.data.rows, scratch.slices * scratch.k), Candidate<T>{});
 }
@@ -59,7 +51,7 @@ void OfferChunk(const TopClasses<gpu, T>& job, const Matrix<T>& products, Index 
     const BestClasses<T> best = scratch.Best(n, slice);
     T bar = best.bar();
     for (Index i = slice; i < products.rows; i += scratch.slices) {
-      const T product = products(i, n), cosine = product * scratch.inverse_lengths[i];
+      const T product = products(i, n), cosine = product * scratch.walk.to_cosine[i];
       if (product == hidden || cosine <= bar) continue;
       best.Offer(cosine, job.ClassOf(first_centre + i));
       bar = best.bar();
@@ -83,19 +75,14 @@ void FinishRows(const TopClasses<gpu, T>& job, const Scratch<T>& scratch, const 
 
 template <class T>
 void Run(const TopClasses<gpu, T>& job, const Device& device) {
+  const Rounding rounding(device, job.options.precision);
   const Scratch<T> scratch =
-      CarveWorkspace(device, [&](Arena& arena) { return Scratch<T>(arena, job, device); });
+      CarveWorkspace(device, [&](Arena& arena) { return Scratch<T>(arena, job, rounding); });
+  const Result<gpu, 1, T> nowhere{{nullptr, mshadow::Shape1(0)}, Request::kSkip};
   StartRows(job, scratch, device);
-  const Factor<T> directions = scratch.round_directions(device, scratch.directions);
-  for (Index first = 0; first < job.weight.rows; first += scratch.products.rows) {
-    const Index count = std::min(scratch.products.rows, job.weight.rows - first);
-    const Matrix<T> weight = ReadRows(device, job.weight, first, count, scratch.weight);
-    const Matrix<T> products = scratch.products.Rows(0, count);
-    MeasureCentres(weight, first, Result<gpu, 1, T>{}, scratch.inverse_lengths, device);
-    Gemm(device, scratch.round_weight(device, weight), directions.Transposed(), products);
-    HideFartherCentres(device, products, scratch.inverse_lengths, job.options.sub_centers);
-    OfferChunk(job, products, first, scratch, device);
-  }
+  scratch.walk.chunks.ForEach([&](const Chunk& chunk) {
+    OfferChunk(job, scratch.walk.Multiply(device, chunk, nowhere), chunk.first, scratch, device);
+  });
   FinishRows(job, scratch, device);
 }
 

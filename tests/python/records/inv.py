@@ -30,6 +30,7 @@ RECORD = Record(
         example(1003, n=7, large=True),
         example(5, n=50, large=True),
         example(n=257, large=True),
+        example(3, n=101, large=True),
     ],
     empty_examples=[example(n=0), example(0, n=3), example(2, n=0)],
     huge_examples=[example(70_000, n=2)],

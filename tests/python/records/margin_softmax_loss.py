@@ -7,6 +7,7 @@ import numpy as np
 from .record import BadCall, Example, Record, ones
 
 FALLBACKS = ["monotone", "linear", "easy", "none", "clip"]
+HALF, MIXED, SINGLE = ("float16", "float16"), ("float16", "float32"), ("float32", "float32")
 
 
 def _target_logit_of_angle(theta, m1, m2, m3, fallback):
@@ -193,6 +194,30 @@ def narrow(types, *shape, **options):
     return replace(case, make_inputs=make_inputs, gradient_epsilons=2**-7 / np.finfo("float32").eps)
 
 
+def permitted(precision, batch, dim, classes, types=SINGLE, spread=20, **options):
+    """For a precision that a device may or may not use. `dim` is a power of 4.
+
+    The directions and the weights fit 11 bits, so the cosines are the same either way. The centres'
+    lengths lie `spread` binades to either side of 1, and a third of the rows are so near their class
+    that their whole gradient is tiny.
+    """
+    case = narrow(types, batch, dim, classes, precision=precision, **options)
+
+    def make_inputs(rng):
+        data, weight, label = case.make_inputs(rng)
+        data[2::3] = weight[label[2::3] * options.get("sub_centers", 1)]
+        lengths = 2.0 ** rng.integers(-spread, spread + 1, (len(weight), 1))
+        return [np.sign(data), np.round(weight * 128) / 128 * lengths, label]
+
+    # The gradients of the cosines are rounded, or cut off, to 11 bits.
+    return replace(
+        case,
+        name=f"{case.name}-{precision}",
+        make_inputs=make_inputs,
+        gradient_epsilons=2**-9 / np.finfo("float32").eps,
+    )
+
+
 def with_margins(case):
     def make_inputs(rng):
         data, weight, label = case.make_inputs(rng)
@@ -203,7 +228,6 @@ def with_margins(case):
     return replace(case, make_inputs=make_inputs)
 
 
-HALF, MIXED, SINGLE = ("float16", "float16"), ("float16", "float32"), ("float32", "float32")
 ALL_OPTIONS = {"label_smoothing": 0.1, "sub_centers": 3, "ignore_label": -1, "return_pred": True}
 ALL_RULES = {"interclass_threshold": 0.5, "margin_gradient": "straight", "reduction": "mean"}
 GOOD = [ones(2, 3), ones(4, 3), ones(2)]
@@ -245,7 +269,7 @@ RECORD = Record(
         example("no-rows", 0, 3, 4, return_pred=True),
         example("mean-of-no-rows", 0, 3, 4, reduction="mean"),
     ],
-    huge_examples=[example("two-chunks", 1030, 4, 8300, m2=0.5, scale=8.0)],
+    huge_examples=[example("two-chunks", 1030, 4, 12300, m2=0.5, scale=8.0)],
     narrow_examples=[
         narrow(HALF, 7, 5, 4),
         narrow(MIXED, 9, 33, 101),
@@ -255,6 +279,10 @@ RECORD = Record(
         narrow(SINGLE, 7, 5, 3, precision="bfloat16"),
         narrow(SINGLE, 81, 131, 301, precision="bfloat16", scale=16.0),
         narrow(HALF, 32, 64, 203, precision="bfloat16", **ALL_OPTIONS),
+        permitted("tf32", 37, 64, 203),
+        permitted("float16", 37, 64, 203),
+        permitted("float16", 3, 256, 101),
+        permitted("float16", 21, 16, 53, HALF, spread=2, **ALL_OPTIONS, **ALL_RULES),
     ],
     types="float16, bfloat16, float32 or float64",
     bad_calls=[
@@ -296,9 +324,14 @@ RECORD = Record(
             "precision must be 'float32', which rounds nothing, for float64 data, got 'bfloat16'",
         ),
         BadCall(
+            [array.astype("float64") for array in GOOD],
+            {"precision": "tf32"},
+            "precision must be 'float32', which rounds nothing, for float64 data, got 'tf32'",
+        ),
+        BadCall(
             GOOD,
             {"precision": "half"},
-            "precision must be one of 'float32', 'bfloat16', got 'half'",
+            "precision must be one of 'float32', 'bfloat16', 'tf32', 'float16', got 'half'",
         ),
         BadCall(
             GOOD, {"sub_centers": 3}, "weight must have a multiple of sub_centers = 3 rows, got 4"

@@ -69,6 +69,7 @@ RECORD = Record(
         example(5, 50, 83, large=True),
         example(5, 83, 50, large=True, mode="r"),
         example(201, 333, large=True, positive=True),
+        example(3, 140, 70, large=True),
         example(1001, 70, large=True),
         example(3001, 12, large=True, positive=True),
     ],

@@ -105,6 +105,7 @@ RECORD = replace(
         seeded(loss.narrow(loss.HALF, 37, 19, 403, **loss.ALL_OPTIONS), 8),
         seeded(loss.narrow(loss.MIXED[::-1], 140, 515, 900, scale=16.0), 8),
         seeded(loss.narrow(loss.SINGLE, 33, 131, 601, precision="bfloat16", scale=16.0), 8),
+        seeded(loss.permitted("float16", 33, 64, 301, label_smoothing=0.1, sub_centers=2), 8),
     ],
     bad_calls=[
         *(

@@ -67,6 +67,7 @@ SOLVE = Record(
         example((5, 50, 50), (50, 3), large=True),
         example((40, 40), (201, 40, 3), large=True),
         example((257, 257), (257, 70), large=True),
+        example((2, 1, 101, 101), (3, 101, 2), large=True),
     ],
     empty_examples=[
         example((0, 0), (0, 2)),
@@ -106,6 +107,7 @@ LSTSQ = Record(
         example((60, 20), (201, 60, 3), large=True),
         example((1001, 40), (1001, 9), large=True),
         example((9, 1001), (9, 20), large=True),
+        example((3, 12, 801), (2, 1, 12, 13), large=True),
     ],
     empty_examples=[
         example((3, 0), (3, 2)),

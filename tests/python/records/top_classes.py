@@ -44,6 +44,10 @@ def _few_magnitudes(rng):
     return [rng.choice([-2, -1, 1, 2], (9, 16)) * 1.0, rng.standard_normal((203, 16))]
 
 
+def _eleven_bits(rng):
+    return loss.permitted("float16", 9, 16, 203).make_inputs(rng)[:2]
+
+
 TOP_CLASSES = Record(
     operator="_mxop_top_classes",
     function_name="",
@@ -64,10 +68,11 @@ TOP_CLASSES = Record(
         example(3, 8, 500, True, k=130),
     ],
     empty_examples=[example(0, 3, 4, k=2)],
-    huge_examples=[example(1030, 3, 8300)],
+    huge_examples=[example(1030, 3, 12300)],
     narrow_examples=[
         replace(example(9, 33, 101, k=3), types=loss.HALF),
         Example("bfloat16", _few_magnitudes, {"k": 3, "precision": "bfloat16"}),
+        *(Example(name, _eleven_bits, {"k": 3, "precision": name}) for name in ("tf32", "float16")),
     ],
     types=loss.RECORD.types,
     bad_calls=[

@@ -1,0 +1,105 @@
+// Runs a blocked algorithm over a batch of large matrices. Each of its steps takes all of them at
+// once, so the number of calls does not depend on the batch.
+#pragma once
+
+#include "kernel/cuda/algebra.h"
+
+namespace mxop::cuda {
+
+// Whether the matrix has more elements than a square one of that side.
+inline bool IsAbove(Index side, Index rows, Index cols) { return rows * cols > side * side; }
+
+// Cuts scratch memory for a run of `count` matrices. What it returns is the first one's, and the
+// others' follow.
+class RunArena {
+ public:
+  RunArena(Arena& arena, Index count) : arena_(arena), count_(count) {}
+
+  template <class T>
+  T* Take(Index size) {
+    return arena_.Take<T>(count_ * size);
+  }
+
+  // cuBLAS's fastest kernels want rows that start 16 bytes apart.
+  template <class T>
+  Matrix<T> TakeMatrix(Index rows, Index cols) {
+    const Index stride = RoundUp(cols, Pack<T>::kSize);
+    return {Take<T>(rows * stride), rows, cols, stride, 1, rows * stride};
+  }
+
+  // For what the run needs only once.
+  Arena& shared() { return arena_; }
+
+ private:
+  Arena& arena_;
+  Index count_;
+};
+
+// How many matrices go at once, if each needs layout(run_arena). The limit only keeps a huge batch
+// from running out of memory: by then a call takes a hundred times as long as its launch.
+template <class Layout>
+Index LongestRun(const Layout& layout) {
+  constexpr Index kMostScratchBytes = Index{2} << 30;
+  Arena measure;
+  RunArena one(measure, 1);
+  layout(one);
+  return std::max<Index>(1, kMostScratchBytes / std::max<Index>(measure.used(), 1));
+}
+
+template <class Layout>
+auto CarveRun(const Device& device, Index count, const Layout& layout) {
+  return CarveWorkspace(device, [&](Arena& arena) {
+    RunArena run(arena, count);
+    return layout(run);
+  });
+}
+
+// Calls body(algebra, first_item, scratch) for each run, and returns the scratch.
+template <class T, class Layout, class Body>
+auto InRuns(const Device& device, Index matrices, const Layout& layout, const Body& body) {
+  const Index run = std::min(matrices, LongestRun(layout));
+  const auto scratch = CarveRun(device, run, layout);
+  for (Index first = 0; first < matrices; first += run) {
+    body(DeviceAlgebra<T>{device, std::min(run, matrices - first)}, first, scratch);
+  }
+  return scratch;
+}
+
+using PanelTeam = BlockOf<512>;
+inline constexpr int kWidestPanel = 32;
+
+// A panel is a few columns, which one block factorises by itself. It is made narrower if it then
+// fits into shared memory.
+struct Panels {
+  Panels(const Device& device, Index length, Index element_bytes) {
+    constexpr Index kNarrowest = 8;
+    const Index most = MostSharedBytes(device);
+    const Index column_bytes = (length + 1) * element_bytes;
+    // One more row and column, for an odd stride whichever way the panel lies.
+    while (width > kNarrowest && (width + 1) * column_bytes > most) width /= 2;
+    shared_bytes = (width + 1) * column_bytes;
+    if (shared_bytes > most) shared_bytes = 0;
+  }
+
+  // Calls body(team, item) for each matrix of the algebra.
+  template <class T, class Body>
+  void ForEach(const DeviceAlgebra<T>& algebra, Body body) const {
+    cuda::ForEach<PanelTeam>(algebra.device, algebra.count,
+                             [=] __device__(PanelTeam team, Index item) {
+                               body(team, item);
+                               team.Sync();  // Before the next matrix takes over the shared memory.
+                             },
+                             {1, kMostBlocks, shared_bytes});
+  }
+
+  // Where to work on a panel that lies at `home`.
+  template <class T>
+  __device__ Matrix<T> Place(const Matrix<T>& home) const {
+    if (shared_bytes == 0) return home;
+    return {SharedScratch<T>(), home.rows, home.cols, home.cols | 1, 1};
+  }
+
+  Index width = kWidestPanel, shared_bytes;
+};
+
+}  // namespace mxop::cuda
