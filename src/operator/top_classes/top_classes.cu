@@ -91,7 +91,8 @@ void Run(const TopClasses<gpu, T>& job, const Device& device) {
     const Index count = std::min(scratch.products.rows, job.weight.rows - first);
     const Matrix<T> weight = ReadRows(device, job.weight, first, count, scratch.weight);
     const Matrix<T> products = scratch.products.Rows(0, count);
-    MeasureCentres(weight, first, Result<gpu, 1, T>{}, scratch.inverse_lengths, device);
+    const Result<gpu, 1, T> unwanted{{nullptr, mshadow::Shape1(0)}, Request::kSkip};
+    MeasureCentres(weight, first, unwanted, scratch.inverse_lengths, device);
     Gemm(device, scratch.round_weight(device, weight), directions.Transposed(), products);
     HideFartherCentres(device, products, scratch.inverse_lengths, job.options.sub_centers);
     OfferChunk(job, products, first, scratch, device);
