@@ -166,27 +166,21 @@ std::vector<std::uint32_t> Pass::MutatedInputs(const nnvm::NodeAttrs& attrs) con
   return places;
 }
 
-template <class Slot, class Raw, class Rule>
-bool Pass::Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector<Raw>& out,
-                 const Rule& rule) const {
+template <class Slot, class Raw>
+bool Pass::Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector<Raw>& out) const {
   const auto parsed = ParsedOf(attrs);
   Require(in.size() == parsed->reads.size(), "the node must have ", parsed->reads.size(),
           " inputs, got ", in.size());
-  Slots<Slot> slots;
-  for (const auto& input : op_->inputs) slots.in.emplace_back(input.name);
-  for (const auto& output : op_->outputs) slots.out.emplace_back(output);
-  const auto for_each_array = [&](const auto& visit) {
-    const auto visit_role = [&](Role role, Raw& raw) {
-      visit((role.on_input_side() ? slots.in : slots.out)[role.index], raw);
-    };
-    for (std::size_t i = 0; i < in.size(); ++i) visit_role(parsed->reads[i], in[i]);
-    for (std::size_t i = 0; i < out.size(); ++i) visit_role(parsed->writes.at(i), out[i]);
+  const auto for_each_array = [&](Slots<Slot>& slots, const auto& visit) {
+    for (std::size_t i = 0; i < in.size(); ++i) visit(SlotOf(slots, parsed->reads[i]), in[i]);
+    for (std::size_t i = 0; i < out.size(); ++i) visit(SlotOf(slots, parsed->writes.at(i)), out[i]);
   };
 
-  for_each_array([](Slot& slot, Raw& raw) { Learn(slot, raw); });
-  rule(slots, parsed->options);
+  Slots<Slot> inferred = op_->Infer<Slot>(parsed->options, [&](Slots<Slot>& slots) {
+    for_each_array(slots, [](Slot& slot, Raw& raw) { Learn(slot, raw); });
+  });
   bool complete = true;
-  for_each_array([&](Slot& slot, Raw& raw) {
+  for_each_array(inferred, [&](Slot& slot, Raw& raw) {
     raw = ToHost(slot);
     complete = complete && IsKnown(raw);
   });
@@ -195,14 +189,12 @@ bool Pass::Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector
 
 bool Pass::InferShapes(const nnvm::NodeAttrs& attrs, mxnet::ShapeVector* in,
                        mxnet::ShapeVector* out) const {
-  return Infer<ShapeSlot>(attrs, *in, *out, op_->infer_shapes);
+  return Infer<ShapeSlot>(attrs, *in, *out);
 }
 
 bool Pass::InferTypes(const nnvm::NodeAttrs& attrs, std::vector<int>* in,
                       std::vector<int>* out) const {
-  return Infer<TypeSlot>(attrs, *in, *out, [&](Types& types, const std::any& options) {
-    InBothDirections([&] { op_->infer_types(types, options); });
-  });
+  return Infer<TypeSlot>(attrs, *in, *out);
 }
 
 void Pass::Compute(const nnvm::NodeAttrs& attrs, const mxnet::OpContext& context,
@@ -244,14 +236,10 @@ void Pass::RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& 
     return blob.ndim() == 0 || blob.Size() == 0;
   };
   if (std::none_of(in.begin(), in.end(), escaped)) return;
-  Shapes shapes;
-  for (const auto& input : op_->inputs) shapes.in.emplace_back(input.name);
-  for (const auto& output : op_->outputs) shapes.out.emplace_back(output);
-  for (std::size_t i = 0; i < in.size(); ++i) {
-    const Role role = parsed.reads[i];
-    Learn((role.on_input_side() ? shapes.in : shapes.out)[role.index], in[i].shape_);
-  }
-  op_->infer_shapes(shapes, parsed.options);
+  op_->Infer<ShapeSlot>(parsed.options, [&](Shapes& shapes) {
+    for (std::size_t i = 0; i < in.size(); ++i)
+      Learn(SlotOf(shapes, parsed.reads[i]), in[i].shape_);
+  });
 }
 
 void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,

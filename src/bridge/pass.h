@@ -80,9 +80,8 @@ class Pass {
   std::vector<std::string> Names(const std::vector<Role>& roles) const;
   std::vector<Value> ApplyBackwardPass(Graph& graph, const std::any& options) const;
 
-  template <class Slot, class Raw, class Rule>
-  bool Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector<Raw>& out,
-             const Rule& rule) const;
+  template <class Slot, class Raw>
+  bool Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector<Raw>& out) const;
 
   std::shared_ptr<const OperatorSpec> op_;
   const PassSpec& pass_;

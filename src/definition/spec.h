@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "definition/call.h"
@@ -50,7 +51,29 @@ struct OperatorSpec {
     return !role.on_input_side() || !inputs[role.index].is_given ||
            inputs[role.index].is_given(options);
   }
+
+  // What follows about the shapes or the types of all arrays, once tell(slots) has entered what a
+  // host knows. The result refers to this spec's names.
+  template <class Slot, class Tell>
+  Slots<Slot> Infer(const std::any& options, const Tell& tell) const {
+    Slots<Slot> slots;
+    for (const Argument& input : inputs) slots.in.emplace_back(input.name);
+    for (const std::string& output : outputs) slots.out.emplace_back(output);
+    tell(slots);
+    if constexpr (std::is_same_v<Slot, ShapeSlot>) {
+      infer_shapes(slots, options);
+    } else {
+      InBothDirections([&] { infer_types(slots, options); });
+    }
+    return slots;
+  }
 };
+
+// A gradient shares the slot of its array.
+template <class Slot>
+Slot& SlotOf(Slots<Slot>& slots, Role role) {
+  return (role.on_input_side() ? slots.in : slots.out)[role.index];
+}
 
 // The functions that define the library's operators. They must not run before the host is checked.
 inline std::vector<OperatorSpec (*)()>& OperatorDefinitions() {

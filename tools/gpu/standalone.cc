@@ -9,6 +9,7 @@
 
 namespace mxop {
 
+// All that src/definition asks of a host.
 bool NumpyShapesAreOn() { return true; }
 void Log(const std::string& message) { std::cerr << message << '\n'; }
 Value Graph::Apply(const std::string&, const std::vector<Value>&, const Attributes&, const Value&) {
@@ -85,6 +86,7 @@ const char* Guarded(Body body) {
 
 }  // namespace
 
+#pragma GCC visibility push(default)
 extern "C" {
 
 const char* mxop_allocate(void** memory, std::size_t bytes) {
@@ -108,17 +110,14 @@ const char* mxop_infer(void* opaque_node) {
     const OperatorSpec& spec = SpecOf(node);
     const std::any options = OptionsOf(node);
     const std::vector<Array> inputs = ToArrays(node.in, spec.inputs.size());
-    Shapes shapes;
-    Types types;
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      shapes.in.emplace_back(spec.inputs[i].name);
-      if (spec.Has(In(i), options)) shapes.in[i].Is(inputs[i].shape);
-      types.in.emplace_back(spec.inputs[i].name).Is(inputs[i].type);
-    }
-    for (const std::string& name : spec.outputs)
-      shapes.out.emplace_back(name), types.out.emplace_back(name);
-    spec.infer_shapes(shapes, options);
-    spec.infer_types(types, options);
+    const Shapes shapes = spec.Infer<ShapeSlot>(options, [&](Shapes& known) {
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        if (spec.Has(In(i), options)) known.in[i].Is(inputs[i].shape);
+      }
+    });
+    const Types types = spec.Infer<TypeSlot>(options, [&](Types& known) {
+      for (std::size_t i = 0; i < inputs.size(); ++i) known.in[i].Is(inputs[i].type);
+    });
     node.output_count = spec.outputs.size();
     node.visible_count = spec.visible_outputs(options);
     for (int i = 0; i < node.output_count; ++i) {
@@ -152,4 +151,6 @@ const char* mxop_run(void* opaque_node, int backward) {
 }
 
 }  // extern "C"
+#pragma GCC visibility pop
+
 }  // namespace mxop
