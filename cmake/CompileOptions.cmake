@@ -4,19 +4,21 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-find_package(OpenMP REQUIRED)
 
 add_library(mxop_options INTERFACE)
 target_include_directories(mxop_options INTERFACE src)
-target_include_directories(mxop_options SYSTEM INTERFACE "${MXNET_DIR}/include")
+target_include_directories(mxop_options SYSTEM INTERFACE "${MXOP_HEADERS}")
 target_compile_definitions(mxop_options INTERFACE
   ${MXOP_HOST_DEFINITIONS} MXOP_VERSION="${PROJECT_VERSION}"
   # mshadow serves as a plain view of memory, without a BLAS or a CUDA runtime of its own.
   MSHADOW_USE_CBLAS=0 MSHADOW_USE_MKL=0 MSHADOW_USE_CUDA=0 MSHADOW_USE_F16C=0 MSHADOW_USE_SSE=0
   $<$<BOOL:${MXOP_EMULATE_AVX512}>:MXOP_EMULATE_AVX512>)
-set(compiler_flags -Wall -Wextra $<$<BOOL:${MXOP_WERROR}>:-Werror>
-  # Keeps the builder's directories out of the library.
-  "-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=" "-ffile-prefix-map=${MXNET_DIR}=mxnet")
+set(MXOP_WARNINGS -Wall -Wextra $<$<BOOL:${MXOP_WERROR}>:-Werror>)
+# These keep the builder's directories out of the library.
+set(compiler_flags ${MXOP_WARNINGS} "-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=")
+if(MXNET_DIR)
+  list(APPEND compiler_flags "-ffile-prefix-map=${MXNET_DIR}=mxnet")
+endif()
 target_compile_options(mxop_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${compiler_flags}>")
 
 # Reading these again for each file would be a third of the build. Ours stay out, since a precompiled

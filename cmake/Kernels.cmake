@@ -1,5 +1,7 @@
 # The kernels: one object library for each instruction set, listed in MXOP_CPU_TARGETS.
 
+find_package(OpenMP REQUIRED)
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(all_targets baseline avx2 avx512)
   set(intrinsics <immintrin.h>)

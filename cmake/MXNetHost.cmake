@@ -1,7 +1,8 @@
 # Finds MXNet and reads its binary interface from libmxnet.so. src/bridge/compatibility.cc reads the
 # same facts again when the plugin is loaded.
 #
-# Defines MXNET_DIR, MXNET_LIBRARY, and MXOP_HOST_DEFINITIONS for everything that is compiled.
+# Defines MXNET_DIR, MXNET_LIBRARY, and MXOP_HEADERS and MXOP_HOST_DEFINITIONS for everything that is
+# compiled.
 
 set(MXNET_DIR "" CACHE PATH "The installed mxnet package (default: ask Python)")
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -12,6 +13,7 @@ if(NOT MXNET_DIR)
     OUTPUT_VARIABLE MXNET_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 endif()
 set(MXNET_LIBRARY "${MXNET_DIR}/libmxnet.so")
+set(MXOP_HEADERS "${MXNET_DIR}/include")
 if(NOT MXNET_DIR)
   message(FATAL_ERROR
     "MXNet was not found in ${Python_EXECUTABLE}. Pass -DPython_EXECUTABLE=<a Python that has it> "

@@ -1,5 +1,4 @@
-# The CUDA emulator. Its own bookkeeping is not what the sanitizers are there to check.
-add_library(mxop_emulator STATIC emulator/fiber.cc emulator/memory.cc emulator/product.cc
-                                 emulator/scheduler.cc)
-target_include_directories(mxop_emulator PUBLIC emulator)
-target_compile_options(mxop_emulator PRIVATE -O2 -Wall -Wextra $<$<BOOL:${MXOP_WERROR}>:-Werror>)
+# What the tests of this folder need of a build on the emulator.
+
+add_executable(planted_faults EXCLUDE_FROM_ALL)
+mxop_add_cuda_sources(planted_faults planted_faults.cu)

@@ -3,7 +3,6 @@
 import functools
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -27,12 +26,14 @@ FAULTS = [
 
 
 @pytest.fixture(scope="module")
-def program(tmp_path_factory):
+def program():
+    """From the two builds that `tools/run test-cuda` has made by now."""
+
     @functools.cache
     def build_for(sanitizer):
-        source = Path(__file__).with_name("planted_faults.cu")
-        folder = tmp_path_factory.mktemp("planted")
-        return build.build_with_emulator(folder, build.find_headers(None), sanitizer, source)
+        folder = build.ROOT / {ASAN: "build/sanitized", TSAN: "build/check_gpu/tsan"}[sanitizer]
+        build.run("cmake", "--build", folder, "--target", "planted_faults")
+        return folder / "tests/cuda/planted_faults"
 
     return build_for
 

@@ -1,0 +1,40 @@
+# The object library mxop_definitions, which both hosts link, and mxop_add_operator().
+
+function(mxop_compile_as_host_code target)
+  target_link_libraries(${target} PUBLIC mxop_options)
+  target_compile_definitions(${target} PRIVATE MXNET_USE_OPENCV=0 DMLC_LOG_STACK_TRACE=0)
+  # The bridge views the host's objects through mirror types.
+  target_compile_options(${target} PRIVATE -fno-strict-aliasing $<$<CONFIG:Release>:-O2>)
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET default)
+endfunction()
+
+file(GLOB definition_sources CONFIGURE_DEPENDS src/definition/*.cc)
+add_library(mxop_definitions OBJECT ${definition_sources})
+mxop_compile_as_host_code(mxop_definitions)
+target_precompile_headers(mxop_definitions PRIVATE ${MXOP_COMMON_HEADERS})
+
+function(mxop_add_operator name)
+  set(folder "${PROJECT_SOURCE_DIR}/src/operator/${name}")
+  file(GLOB definitions CONFIGURE_DEPENDS "${folder}/*_op.cc")
+  if(NOT definitions)
+    message(FATAL_ERROR "${folder} must hold ${name}_op.cc")
+  endif()
+  file(GLOB graph_sources CONFIGURE_DEPENDS "${folder}/*_graph.cc")
+  file(GLOB cpu_sources CONFIGURE_DEPENDS "${folder}/*_cpu.cc")
+  file(GLOB cuda_sources CONFIGURE_DEPENDS "${folder}/*.cu")
+
+  # An operator without CUDA kernels may use the bridge, and the standalone host has no use for it.
+  if(cuda_sources)
+    target_sources(mxop_definitions PRIVATE ${definitions} ${graph_sources})
+  elseif(TARGET mxop_host)
+    target_sources(mxop_host PRIVATE ${definitions} ${graph_sources})
+  endif()
+  foreach(isa IN LISTS MXOP_CPU_TARGETS)
+    if(TARGET mxop_${isa})
+      target_sources(mxop_${isa} PRIVATE ${cpu_sources})
+    endif()
+  endforeach()
+  if(cuda_sources AND TARGET mxop_cuda)
+    mxop_add_cuda_sources(mxop_cuda ${cuda_sources})
+  endif()
+endfunction()
