@@ -15,6 +15,13 @@
 
 namespace mxop {
 
+#ifdef __SANITIZE_ADDRESS__
+// So that reading before writing shows. Weak, since a build whose memory is a GPU's needs its own.
+[[gnu::weak]] void FillWithNan(void* memory, std::size_t bytes) {
+  std::memset(memory, 0xff, bytes);
+}
+#endif
+
 class Arena {
  public:
   // Without memory, an arena only measures.
@@ -28,7 +35,7 @@ class Arena {
 #ifdef __SANITIZE_ADDRESS__
     if (piece != nullptr) {
       ASAN_UNPOISON_MEMORY_REGION(piece, bytes);
-      std::memset(piece, 0xff, bytes);  // NaN, so that reading before writing shows.
+      FillWithNan(piece, bytes);
     }
 #endif
     return reinterpret_cast<T*>(piece);
