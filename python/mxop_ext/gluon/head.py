@@ -191,7 +191,9 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         for name, start in self._margin.state().items():
             if np.ndim(start):  # An initializer's values would be written into every symbol file.
                 array = mx.np.array if mx.is_np_array() else mx.nd.array
-                parameter = self.params.get_constant(name, array(start, dtype="float64"))
+                # On the CPU, where MXNet initialises: a copy from a GPU cannot change the type.
+                values = array(start, dtype="float64", ctx=mx.cpu())
+                parameter = self.params.get_constant(name, values)
             else:
                 settings = {
                     "differentiable": False,
