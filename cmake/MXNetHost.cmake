@@ -1,8 +1,8 @@
 # Finds MXNet and reads its binary interface from libmxnet.so. src/bridge/compatibility.cc reads the
 # same facts again when the plugin is loaded.
 #
-# Defines MXNET_DIR, MXNET_LIBRARY, and MXOP_HEADERS and MXOP_HOST_DEFINITIONS for everything that is
-# compiled.
+# Defines MXNET_DIR, MXNET_LIBRARY and MXNET_HAS_SONAME, and MXOP_HEADERS and MXOP_HOST_DEFINITIONS
+# for everything that is compiled.
 
 set(MXNET_DIR "" CACHE PATH "The installed mxnet package (default: ask Python)")
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -62,6 +62,13 @@ else()
   set(int64_sizes 0)
 endif()
 unset(symbols)
+
+mxop_inspect_host(dynamic_section "${CMAKE_READELF}" -d "${MXNET_LIBRARY}")
+if(dynamic_section MATCHES "SONAME")
+  set(MXNET_HAS_SONAME ON)
+else()
+  set(MXNET_HAS_SONAME OFF)
+endif()
 
 set(MXOP_HOST_DEFINITIONS MXOP_HOST_GCC48=${built_by_gcc48} _GLIBCXX_USE_CXX11_ABI=${cxx11_strings}
                           MSHADOW_INT64_TENSOR_SIZE=${int64_sizes})

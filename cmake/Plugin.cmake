@@ -12,21 +12,35 @@ set_source_files_properties("${MXNET_DIR}/src/lib_api.cc" PROPERTIES
                             COMPILE_OPTIONS "-w;-O0;-fno-sanitize=all")
 set_target_properties(mxop_lib_api PROPERTIES CXX_VISIBILITY_PRESET default)
 
-add_library(mxop_ext MODULE $<TARGET_OBJECTS:mxop_definitions> $<TARGET_OBJECTS:mxop_host>
-                            $<TARGET_OBJECTS:mxop_lib_api> ${MXOP_KERNEL_OBJECTS})
-target_link_libraries(mxop_ext PRIVATE mxop_options OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS}
-                                       "${MXNET_LIBRARY}")
-set(exports "${PROJECT_SOURCE_DIR}/cmake/exports.map")
-target_link_options(mxop_ext PRIVATE
-  "LINKER:--version-script=${exports}" LINKER:--no-undefined
-  # A host that lacks one of the functions must get as far as initialize() and its clear refusal.
-  LINKER:-z,lazy
-  # MXNet closes its libraries at exit before it destroys the callbacks that they registered.
-  LINKER:-z,nodelete)
-# No RPATH: libmxnet.so is loaded before the plugin.
-set_target_properties(mxop_ext PROPERTIES LINK_DEPENDS "${exports}" SKIP_BUILD_RPATH ON)
-if(TARGET mxop_cuda)
-  target_link_libraries(mxop_ext PRIVATE mxop_cuda)
+function(mxop_link_plugin target)
+  add_library(${target} MODULE $<TARGET_OBJECTS:mxop_definitions> $<TARGET_OBJECTS:mxop_host>
+                               $<TARGET_OBJECTS:mxop_lib_api> ${MXOP_KERNEL_OBJECTS})
+  target_link_libraries(${target} PRIVATE mxop_options OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+  if(TARGET mxop_cuda)
+    target_link_libraries(${target} PRIVATE mxop_cuda)
+  endif()
+  set(exports "${PROJECT_SOURCE_DIR}/cmake/exports.map")
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}"
+    # A host that lacks one of the functions must get as far as initialize() and its clear refusal.
+    LINKER:-z,lazy
+    # MXNet closes its libraries at exit before it destroys the callbacks that they registered.
+    LINKER:-z,nodelete)
+  # No RPATH: libmxnet.so is loaded before the plugin.
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS "${exports}" SKIP_BUILD_RPATH ON)
+endfunction()
+
+mxop_link_plugin(mxop_ext)
+if(MXNET_HAS_SONAME)
+  set(linked_to_mxnet mxop_ext)
+else()
+  # MXNet's Makefile gives it none. The loader then knows the library only by its path, which may
+  # change. So the plugin does not name it, and src/bridge/compatibility.cc finds it. A second link
+  # checks that no symbol is missing.
+  set(linked_to_mxnet mxop_ext_link_check)
+  mxop_link_plugin(${linked_to_mxnet})
+  set_target_properties(${linked_to_mxnet} PROPERTIES LIBRARY_OUTPUT_DIRECTORY link_check)
 endif()
+target_link_libraries(${linked_to_mxnet} PRIVATE "${MXNET_LIBRARY}")
+target_link_options(${linked_to_mxnet} PRIVATE LINKER:--no-undefined)
 install(TARGETS mxop_ext LIBRARY DESTINATION mxop_ext)
 install(FILES python/_mxop_ext_startup.py python/mxop_ext.pth DESTINATION .)

@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 #include <elf.h>
+#include <link.h>
 #include <mxnet/base.h>
-#include <mxnet/c_api.h>
 
 #include <cstring>
 #include <fstream>
@@ -50,10 +50,36 @@ std::string ReadSection(const char* path, const char* name) {
   return "";
 }
 
+// Returns the address of one of MXNet's functions, or null.
+//
+// A plugin for a libmxnet.so without a SONAME is not linked to it (see cmake/Plugin.cmake), and
+// Python loads MXNet privately. Its symbols are then made global, before the first call binds one.
+void* FindHost() {
+  constexpr const char* kLandmark = "MXGetVersion";
+  if (void* linked = dlsym(RTLD_DEFAULT, kLandmark)) return linked;
+  std::vector<std::string> loaded;
+  const auto add = [](dl_phdr_info* library, std::size_t, void* paths) {
+    static_cast<std::vector<std::string>*>(paths)->emplace_back(library->dlpi_name);
+    return 0;
+  };
+  dl_iterate_phdr(add, &loaded);
+  for (const std::string& path : loaded) {
+    void* handle = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (handle == nullptr) continue;
+    void* landmark = dlsym(handle, kLandmark);
+    dlclose(handle);
+    Dl_info owner;
+    if (landmark != nullptr && dladdr(landmark, &owner) != 0) {
+      dlopen(owner.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
+      return landmark;
+    }
+  }
+  return nullptr;
+}
+
 Host RunningHost(int version) {
   Dl_info library;
-  Require(dladdr(reinterpret_cast<void*>(&MXGetVersion), &library) != 0,
-          "libmxnet.so is not loaded");
+  Require(dladdr(FindHost(), &library) != 0, "libmxnet.so is not loaded");
   // Each compiler that contributed an object is listed, the one behind the C runtime included.
   const std::string compilers = ReadSection(library.dli_fname, ".comment");
   const auto count = [&](const std::string& part) {

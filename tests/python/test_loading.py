@@ -13,6 +13,7 @@ import mxnet as mx
 import pytest
 
 import mxop_ext
+from host_copy import copy_mxnet
 from mxop_ext import __main__ as self_check
 from mxop_ext import _host
 from mxop_ext._known_values import KNOWN_VALUES, KnownValue
@@ -68,14 +69,8 @@ print(message.value.decode())
 
 def test_mxnet_from_another_compiler_is_refused(tmp_path):
     """The host is a copy of MXNet that claims a later compiler."""
-    (tmp_path / "mxnet").mkdir()
-    for entry in Path(mx.__file__).parent.iterdir():
-        target = tmp_path / "mxnet" / entry.name
-        if entry.name == "libmxnet.so":
-            target.write_bytes(entry.read_bytes().replace(b"GCC: (GNU) 4.8.5", b"GCC: (GNU) 9.3.1"))
-        else:
-            target.symlink_to(entry)
-    result = python("-c", "import mxop_ext", MXNET_LIBRARY_PATH=f"{tmp_path}/mxnet/libmxnet.so")
+    host = copy_mxnet(tmp_path, lambda old: old.replace(b"GCC: (GNU) 4.8.5", b"GCC: (GNU) 9.3.1"))
+    result = python("-c", "import mxop_ext", MXNET_LIBRARY_PATH=str(host))
     assert result.returncode == 1
     assert "loaded into MXNet 1.9.1 (a compiler after GCC 4.8" in result.stderr
 
