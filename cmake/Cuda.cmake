@@ -8,7 +8,6 @@ if(MXOP_CUDA_EMULATOR)
   add_subdirectory(tests/cuda/emulator)
   target_link_libraries(mxop_device_code INTERFACE mxop_emulator)
   add_library(mxop_cuda OBJECT)
-  target_compile_definitions(mxop_options INTERFACE MXOP_CUDA_EMULATOR)
   target_link_libraries(mxop_cuda PUBLIC mxop_options mxop_emulator)
   target_precompile_headers(mxop_cuda PRIVATE ${MXOP_COMMON_HEADERS})
   if(MXOP_SANITIZE)
@@ -24,12 +23,10 @@ else()
     set(choose_architectures ON)
   endif()
   enable_language(CUDA)
+  include(cmake/CudaVersions.cmake)
+  mxop_check_toolkit(${CMAKE_CUDA_COMPILER_VERSION})
   if(choose_architectures)
-    # The GPUs that MXNet's wheels run on, as far as this nvcc knows them, and PTX for later ones.
-    set(architectures 75-real 80-real 86)
-    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
-      list(PREPEND architectures 50-real 60-real 70-real)
-    endif()
+    mxop_default_architectures(${CMAKE_CUDA_COMPILER_VERSION} architectures)
     set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "CUDA architectures" FORCE)
   endif()
 
@@ -47,6 +44,7 @@ else()
   target_include_directories(mxop_device_code SYSTEM INTERFACE "${MXOP_CUBLAS_INCLUDE}")
   target_compile_options(mxop_device_code INTERFACE
     --extended-lambda --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra
+    -Wno-deprecated-gpu-targets # MXNet's wheels still run on them.
     $<$<BOOL:${MXOP_WERROR}>:--Werror=all-warnings>
     $<$<BOOL:${MXOP_STANDALONE}>:-lineinfo>) # For compute-sanitizer's reports.
 

@@ -70,6 +70,11 @@ bool Overlap(const mxnet::TBlob& a, const mxnet::TBlob& b) {
   return std::max(a_begin, b_begin) < std::min(a_begin + ByteSize(a), b_begin + ByteSize(b));
 }
 
+// All of the CPU's contexts are one device.
+std::string DeviceName(int mask, int id) {
+  return mask == gpu::kDevMask ? Text("gpu(", id, ")") : "the CPU";
+}
+
 // MXNet names a mirror after its original.
 const std::string kMirrorSuffix = "_mirror";
 
@@ -242,6 +247,29 @@ void Pass::RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& 
   });
 }
 
+void Pass::RequireOneDevice(const Parsed& parsed, mxnet::Context device,
+                            const std::vector<mxnet::TBlob>& in,
+                            const std::vector<mxnet::OpReqType>& req,
+                            const std::vector<mxnet::TBlob>& out) const {
+  const auto is_there = [&](const mxnet::TBlob& blob) {
+    return blob.dev_mask() == device.dev_mask() &&
+           (blob.dev_mask() != gpu::kDevMask || blob.dev_id() == device.dev_id);
+  };
+  const auto require = [&](const mxnet::TBlob& blob, Role role) {
+    if (blob.dptr_ == nullptr || is_there(blob)) return;
+    // MXNet takes the first input's device, but for a backward pass that of the forward one.
+    const auto model = std::find_if(in.begin(), in.end(), is_there);
+    Fail(Names({role})[0], " must be on the device of ",
+         model == in.end() ? "the operator" : Names(parsed.reads)[model - in.begin()], ", ",
+         DeviceName(device.dev_mask(), device.dev_id), ", got ",
+         DeviceName(blob.dev_mask(), blob.dev_id()), ". Move it with as_in_context");
+  };
+  for (std::size_t i = 0; i < in.size(); ++i) require(in[i], parsed.reads[i]);
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    if (req[i] != mxnet::kNullOp) require(out[i], parsed.writes[i]);
+  }
+}
+
 void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
                const mxnet::OpContext& context, const std::vector<mxnet::TBlob>& in,
                const std::vector<mxnet::OpReqType>& req,
@@ -253,6 +281,7 @@ void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
           context.run_ctx.ctx.dev_id,
           "). To rebuild, run `pip install --no-deps "
           "--force-reinstall -Ccmake.define.MXOP_CUDA=ON .` in the mxop_ext sources");
+  RequireOneDevice(parsed, context.run_ctx.ctx, in, req, out);
   RecheckShapes(parsed, in);
   HostScratch workspace(context.run_ctx.ctx, HostScratch::kWorkspace);
   HostScratch temporaries(context.run_ctx.ctx, HostScratch::kTemporaries);
@@ -294,7 +323,7 @@ void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
     }
     if (!on_gpu) AdviseHugePages(out[i].dptr_, ByteSize(out[i]));
   }
-  (on_gpu || EmulatesGpu() ? pass_.run_on_gpu : pass_.run_on_cpu)(call, parsed.options);
+  (on_gpu ? pass_.run_on_gpu : pass_.run_on_cpu)(call, parsed.options);
 }
 
 std::vector<Value> Pass::ApplyBackwardPass(Graph& graph, const std::any& options) const {

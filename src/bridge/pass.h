@@ -73,6 +73,11 @@ class Pass {
   // Outside NumPy mode MXNet takes a scalar's shape, or a size of 0, for unknown. Inference then
   // fills it in, although the array stays as it is.
   void RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& in) const;
+  // MXNet compares only the kinds of the inputs' devices.
+  void RequireOneDevice(const Parsed& parsed, mxnet::Context device,
+                        const std::vector<mxnet::TBlob>& in,
+                        const std::vector<mxnet::OpReqType>& req,
+                        const std::vector<mxnet::TBlob>& out) const;
   void Run(const Parsed& parsed, const State* state, bool may_be_recorded,
            const mxnet::OpContext& context, const std::vector<mxnet::TBlob>& in,
            const std::vector<mxnet::OpReqType>& req, const std::vector<mxnet::TBlob>& out) const;

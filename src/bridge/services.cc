@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <memory>
 
@@ -48,15 +47,6 @@ bool AutogradIsOn() {
 // The later members of mshadow::Stream<gpu> move with MXNet's build flags, but the first does not.
 void* CudaStreamOf(const mxnet::RunContext& context) {
   return context.stream == nullptr ? nullptr : *static_cast<void* const*>(context.stream);
-}
-
-bool EmulatesGpu() {
-#ifdef MXOP_CUDA_EMULATOR
-  static const bool emulates = std::getenv("MXOP_EMULATE_GPU") != nullptr;
-  return emulates;
-#else
-  return false;
-#endif
 }
 
 bool NumpyShapesAreOn() {

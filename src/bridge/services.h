@@ -19,9 +19,6 @@ bool AutogradIsOn();
 
 void* CudaStreamOf(const mxnet::RunContext& context);
 
-// Whether CPU arrays go to the CUDA kernels. Only a test build on the emulator can say yes.
-bool EmulatesGpu();
-
 // The number of threads that MXNet's own operators would use on this thread.
 int HostThreadCount();
 

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <map>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "kernel/cuda/launch.h"
@@ -112,6 +113,73 @@ void SwappedTranspose(bool fixed) {
   fixed ? MultiplyStoredTransposed(CUBLAS_OP_T, 3) : MultiplyStoredTransposed(CUBLAS_OP_N, 2);
 }
 
+// One of two GPUs as a worker of MXNet's has it: current, with a stream and some memory.
+struct Worker {
+  explicit Worker(int ordinal) {
+    Check(cudaSetDevice(device.ordinal = ordinal), "selecting the device");
+    device.stream = emulator::NewStream();
+    Check(cudaMalloc(reinterpret_cast<void**>(&memory), 2 * sizeof(float)), "allocating");
+    cublasCreate(&handle);
+    cublasSetStream(handle, StreamOf(device));
+  }
+
+  Device device{};
+  float* memory = nullptr;
+  cublasHandle_t handle = nullptr;
+};
+
+void WriteOne(const Device& device, float* memory) {
+  ForEach<Thread>(device, 1, [=](Thread, Index) { *memory = 1; });
+}
+
+void MultiplyOne(cublasHandle_t handle, const float* operands, float* result) {
+  const float one = 1;
+  cublasGemmEx(handle, CUBLAS_OP_N, CUBLAS_OP_N, 1, 1, 1, &one, operands, CUDA_R_32F, 1, operands,
+               CUDA_R_32F, 1, &one, result, CUDA_R_32F, 1, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+}
+
+void DefaultStream(bool fixed) {
+  const Worker own(0);
+  WriteOne(fixed ? own.device : kDevice, own.memory);
+}
+
+void OtherDeviceIsCurrent(bool fixed) {
+  const Worker other(0), own(1);
+  Fetch((fixed ? own : other).device, (fixed ? own : other).memory);
+}
+
+void OtherThreadsStream(bool fixed) {
+  const Worker first(0);
+  std::thread([&] { WriteOne((fixed ? Worker(0) : first).device, first.memory); }).join();
+}
+
+void KernelOnOtherMemory(bool fixed) {
+  const Worker other(0), own(1);
+  WriteOne(own.device, (fixed ? own : other).memory);
+}
+
+void MemsetOnOtherMemory(bool fixed) {
+  const Worker other(0), own(1);
+  SetBytes(own.device, (fixed ? own : other).memory, 1, 0);
+}
+
+void OtherDevicesHandle(bool fixed) {
+  const Worker other(0), own(1);
+  MultiplyOne((fixed ? own : other).handle, own.memory, own.memory + 1);
+}
+
+void HandleWithoutStream(bool fixed) {
+  const Worker own(0);
+  if (!fixed) cublasSetStream(own.handle, nullptr);
+  MultiplyOne(own.handle, own.memory, own.memory + 1);
+}
+
+void ProductOfHostMemory(bool fixed) {
+  const Worker own(0);
+  const float on_host = 1;
+  MultiplyOne(own.handle, fixed ? own.memory : &on_host, own.memory + 1);
+}
+
 const std::map<std::string, void (*)(bool)> kFaults = {
     {"global_overflow", GlobalOverflow},
     {"shared_overflow", SharedOverflow},
@@ -125,6 +193,14 @@ const std::map<std::string, void (*)(bool)> kFaults = {
     {"host_reads_device_memory", HostReadsDeviceMemory},
     {"wrong_leading_dimension", WrongLeadingDimension},
     {"swapped_transpose", SwappedTranspose},
+    {"default_stream", DefaultStream},
+    {"other_device_is_current", OtherDeviceIsCurrent},
+    {"other_threads_stream", OtherThreadsStream},
+    {"kernel_on_other_memory", KernelOnOtherMemory},
+    {"memset_on_other_memory", MemsetOnOtherMemory},
+    {"other_devices_handle", OtherDevicesHandle},
+    {"handle_without_stream", HandleWithoutStream},
+    {"product_of_host_memory", ProductOfHostMemory},
 };
 
 }  // namespace

@@ -22,6 +22,14 @@ FAULTS = [
     ("wrong_leading_dimension", ASAN, "cuBLAS status 7"),
     ("swapped_transpose", ASAN, "wrong product"),
     ("grid_without_a_loop", ASAN, "items were left out"),
+    ("default_stream", ASAN, "the stream is not one of the host's"),
+    ("other_device_is_current", ASAN, "the stream's device is not the current one"),
+    ("other_threads_stream", ASAN, "the stream is another thread's"),
+    ("kernel_on_other_memory", ASAN, "SEGV"),
+    ("memset_on_other_memory", ASAN, "the memory is not the current device's"),
+    ("other_devices_handle", ASAN, "the cuBLAS handle is not the current device's"),
+    ("handle_without_stream", ASAN, "the stream is not one of the host's"),
+    ("product_of_host_memory", ASAN, "the memory is not the current device's"),
 ]
 
 

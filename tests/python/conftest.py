@@ -6,6 +6,9 @@ from hypothesis import settings
 
 import mxop_ext
 
+# Otherwise AmSoftmax and LSoftmax may multiply in TF32 on a GPU, as MXNet's own layers do.
+os.environ.setdefault("MXNET_CUDA_ALLOW_TENSOR_CORE", "0")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

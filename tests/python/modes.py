@@ -9,6 +9,7 @@ import functools
 import tempfile
 
 import mxnet as mx
+import numpy as np
 
 from records.compare import INITIAL_GRAD, STEPS
 
@@ -17,6 +18,12 @@ MXNET_2 = mx.__version__.startswith("2.")
 
 def to_nd(array):
     return mx.nd.array(array, dtype=array.dtype)
+
+
+def _fill(grad):
+    """By a copy, which also works where MXNet's own kernels are stubs."""
+    if grad.size:
+        grad._sync_copyfrom(np.full(grad.shape, INITIAL_GRAD, grad.dtype))
 
 
 def as_list(result):
@@ -54,7 +61,7 @@ def imperative(function, inputs, requests, output_grads, convert=to_nd):
     for array, request in zip(arrays, requests):
         if request != "null":
             array.attach_grad(request)
-            array.grad.as_nd_ndarray()._full(INITIAL_GRAD)
+            _fill(array.grad.as_nd_ndarray())
     for _ in range(STEPS):
         with mx.autograd.record():
             outputs = as_list(function(*arrays))
@@ -115,7 +122,7 @@ def executor(function, inputs, requests, output_grads):
     for name, array, request in zip(names, inputs, requests):
         bound.arg_dict[name][:] = to_nd(array)
         if request != "null":
-            bound.grad_dict[name][:] = INITIAL_GRAD
+            _fill(bound.grad_dict[name])
     for _ in range(STEPS):
         outputs = bound.forward(is_train=True)
         bound.backward([o if g is None else to_nd(g) for o, g in zip(outputs, output_grads)])

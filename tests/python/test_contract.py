@@ -11,26 +11,13 @@ import pytest
 import checks
 import modes
 import mxop_ext
+from contract_cases import each, each_dtype, each_mode, each_record, first_example
 from mxop_ext._invoke import operator_function
 from records import RECORDS
 from stress import registry
 from test_contract_unusual import WITHOUT_RECORD
 
 pytestmark = pytest.mark.contract
-each_record = pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
-each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
-each_mode = pytest.mark.parametrize("mode", modes.MODES)
-
-
-def each(kind, keep=lambda record, item: True):
-    """Parametrises over the items in the records' lists of that name."""
-    params = [
-        pytest.param(record, item, id=f"{record.name}-{getattr(item, 'name', index)}")
-        for record in RECORDS
-        for index, item in enumerate(getattr(record, kind))
-        if keep(record, item)
-    ]
-    return pytest.mark.parametrize(("record", "case"), params)
 
 
 def combinations(requests, count):
@@ -38,10 +25,6 @@ def combinations(requests, count):
     pairs = [p for p in itertools.product(requests, repeat=min(count, 2)) if set(p) != {"null"}]
     alone = [("null",) * (count - 2) + pair for pair in pairs if count > 2]
     return [(pair * count)[:count] for pair in pairs] + alone
-
-
-def first_example(record, dtype="float32"):
-    return record.inputs(record.examples[0], dtype), record.examples[0].options
 
 
 def test_every_registered_operator_has_a_record():

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <type_traits>
 
 #include "cuda_runtime.h"
 #include "formats.h"
@@ -24,17 +25,18 @@ enum cublasComputeType_t {
 };
 enum cublasGemmAlgo_t { CUBLAS_GEMM_DEFAULT = -1 };
 enum cublasOperation_t { CUBLAS_OP_N, CUBLAS_OP_T };
-struct cublasContext {};
+struct cublasContext {
+  int device;
+  cudaStream_t stream;
+};
 using cublasHandle_t = cublasContext*;
 
-inline cublasStatus_t cublasCreate(cublasHandle_t* handle) {
-  static cublasContext context;
-  *handle = &context;
-  return CUBLAS_STATUS_SUCCESS;
-}
+cublasStatus_t cublasCreate(cublasHandle_t* handle);
 
-inline cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t) {
-  return handle == nullptr ? CUBLAS_STATUS_NOT_INITIALIZED : CUBLAS_STATUS_SUCCESS;
+inline cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+  if (handle == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
+  handle->stream = stream;
+  return CUBLAS_STATUS_SUCCESS;
 }
 
 namespace emulator {
@@ -69,6 +71,11 @@ cublasStatus_t GemmStridedBatched(cublasHandle_t handle, cublasOperation_t trans
   }
   // cuBLAS leaves the result undefined when the matrices of C overlap.
   if (count > 1 && c_stride == 0) return CUBLAS_STATUS_INVALID_VALUE;
+  if (handle->device != CurrentDevice()) Stop("the cuBLAS handle is not the current device's");
+  RequireInPlace(handle->stream, {a, b, c});
+  if (const int failure = Note(Event::kProduct)) return static_cast<cublasStatus_t>(failure);
+  if (!std::is_same_v<In, T>) Note(Event::kTensorCoreProduct);
+  if (SkipsWork()) return CUBLAS_STATUS_SUCCESS;
   const DeviceAccess access;
   const long long a_down = plain_a ? 1 : lda, a_across = plain_a ? lda : 1;
   const long long b_down = plain_b ? 1 : ldb, b_across = plain_b ? ldb : 1;

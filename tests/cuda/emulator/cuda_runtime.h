@@ -2,7 +2,8 @@
 // CPU runs them, one fiber for each CUDA thread. It has only what the kernels use.
 //
 // It stops the process at a launch that a GPU would refuse, at a barrier or shuffle that not all
-// threads reach, and when host code touches memory from cudaMalloc. ASan sees shared memory at its
+// threads reach, at work on the wrong stream or device, and when host code touches memory from
+// cudaMalloc. ASan sees shared memory at its
 // exact size, and TSan sees only the ordering that CUDA promises. Setting MXOP_EMULATOR_REVERSE
 // runs blocks, warps and lanes backwards, and MXOP_EMULATOR_GENERATION makes it a Pascal (6) or a
 // Turing (7) in place of an A100 (8).
@@ -13,6 +14,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <utility>
+
+#include "devices.h"
 
 #define CUDART_VERSION 11070
 
@@ -45,8 +48,8 @@ cudaError_t cudaFree(void* memory);
 cudaError_t cudaMemsetAsync(void* memory, int byte, std::size_t bytes, cudaStream_t);
 cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes, cudaMemcpyKind,
                             cudaStream_t);
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaStreamSynchronize(cudaStream_t);
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
 enum cudaDeviceAttr {
@@ -69,6 +72,9 @@ struct Place {
 const Place& CurrentPlace();
 char* SharedMemory();
 
+// Returns the status, and keeps an error for cudaGetLastError.
+cudaError_t Report(int status);
+
 // `function` tells kernels apart.
 cudaError_t AllowSharedBytes(const void* function, int bytes);
 cudaError_t RunGrid(const void* function, dim3 grid, dim3 block, std::size_t shared_bytes,
@@ -78,16 +84,6 @@ void SyncBlock();
 void SyncWarp(unsigned mask);
 std::uint64_t ShuffleXor(unsigned mask, std::uint64_t word, int lane_mask);
 unsigned Ballot(unsigned mask, bool vote);
-
-// While one exists, memory from cudaMalloc can be touched, and no other host thread is on the
-// device.
-class DeviceAccess {
- public:
-  DeviceAccess();
-  ~DeviceAccess();
-  DeviceAccess(const DeviceAccess&) = delete;
-  DeviceAccess& operator=(const DeviceAccess&) = delete;
-};
 
 template <class... Parameters, std::size_t... kPlaces>
 void Call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<kPlaces...>) {
@@ -112,8 +108,11 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribut
 
 template <class... Parameters>
 cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void** arguments,
-                             std::size_t shared_bytes, cudaStream_t) {
+                             std::size_t shared_bytes, cudaStream_t stream) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's arguments may take 4 KiB");
+  emulator::RequireInPlace(stream);
+  if (const int failure = emulator::Note(emulator::Event::kLaunch))
+    return emulator::Report(failure);
   const auto call = [&] {
     emulator::Call(kernel, arguments, std::index_sequence_for<Parameters...>());
   };

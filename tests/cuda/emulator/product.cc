@@ -1,5 +1,17 @@
-// The arithmetic of cublas_v2.h, apart from it so that it is optimised and not instrumented.
+// cuBLAS's handles, and its arithmetic: apart from cublas_v2.h, so that it is optimised and not
+// instrumented.
+#include <deque>
+
 #include "cublas_v2.h"
+
+cublasStatus_t cublasCreate(cublasHandle_t* handle) {
+  using namespace emulator;
+  if (const int failure = Note(Event::kHandle)) return static_cast<cublasStatus_t>(failure);
+  static auto& contexts = *new std::deque<cublasContext>;  // In use until the last thread ends.
+  const DeviceAccess one_at_a_time;
+  *handle = &contexts.emplace_back(cublasContext{CurrentDevice(), nullptr});
+  return CUBLAS_STATUS_SUCCESS;
+}
 
 namespace emulator {
 

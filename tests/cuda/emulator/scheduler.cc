@@ -3,10 +3,9 @@
 // This file is compiled without TSan's instrumentation, since its state is not the kernel's. It
 // tells TSan of exactly the orderings that CUDA promises: launches, __syncthreads and __syncwarp.
 // Even and odd blocks run on two separate sets of fibers, so races between blocks show too.
-#include <cstdio>
 #include <cstdlib>
 #include <map>
-#include <utility>
+#include <string>
 
 #ifdef MXOP_TSAN
 #include <sanitizer/tsan_interface.h>
@@ -61,11 +60,9 @@ void (*kernel)(const void*);
 const void* kernel_context;
 std::uint64_t launch_token;
 std::map<const void*, std::size_t> allowed_shared_bytes;
-thread_local cudaError_t last_error = cudaSuccess;
 
-[[noreturn]] void Stop(const char* message) {
-  std::fprintf(stderr, "CUDA emulator: %s (block %u)\n", message, place.block.x);
-  std::_Exit(3);
+[[noreturn]] void StopInBlock(const char* message) {
+  Stop((message + (" (block " + std::to_string(place.block.x) + ")")).c_str());
 }
 
 void ThreadMain() {
@@ -95,7 +92,7 @@ unsigned Wait(Barrier& barrier, unsigned members, bool fence) {
 
 // Returns every lane's word.
 const std::uint64_t* ExchangeInWarp(unsigned mask, std::uint64_t word, bool fence) {
-  if (mask != ~0u) Stop("only whole warps are emulated");
+  if (mask != ~0u) StopInBlock("only whole warps are emulated");
   Barrier& warp = crew->warps[place.thread.x / kWarpSize];
   warp.words[warp.round % 2][place.thread.x % kWarpSize] = word;
   return warp.words[Wait(warp, kWarpSize, fence)];
@@ -126,7 +123,7 @@ void RunBlock(bool reverse) {
     for (unsigned i = 0; i < warps; ++i) {
       while (RunWarpOnce(reverse ? warps - 1 - i : i, reverse, unfinished)) progressed = true;
     }
-    if (!progressed) Stop("deadlock: not every thread reaches the same barrier or shuffle");
+    if (!progressed) StopInBlock("deadlock: not every thread reaches the same barrier or shuffle");
   }
 }
 
@@ -168,7 +165,7 @@ unsigned Ballot(unsigned mask, bool vote) {
 cudaError_t AllowSharedBytes(const void* function, int bytes) {
   int most = 0;
   cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0);
-  if (bytes > most) return last_error = cudaErrorInvalidConfiguration;
+  if (bytes > most) return Report(cudaErrorInvalidConfiguration);
   const DeviceAccess access;
   allowed_shared_bytes[function] = bytes;
   return cudaSuccess;
@@ -180,8 +177,9 @@ cudaError_t RunGrid(const void* function, dim3 grid, dim3 block, std::size_t sha
   const DeviceAccess access;
   if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads ||
       shared_bytes > std::max(kSharedWithoutAsking, allowed_shared_bytes[function])) {
-    return last_error = cudaErrorInvalidConfiguration;
+    return Report(cudaErrorInvalidConfiguration);
   }
+  if (SkipsWork()) return cudaSuccess;
   const bool reverse = std::getenv("MXOP_EMULATOR_REVERSE") != nullptr;
   kernel = run;
   kernel_context = context;
@@ -206,5 +204,3 @@ cudaError_t RunGrid(const void* function, dim3 grid, dim3 block, std::size_t sha
 }
 
 }  // namespace emulator
-
-cudaError_t cudaGetLastError() { return std::exchange(emulator::last_error, cudaSuccess); }

@@ -1,0 +1,19 @@
+import controls
+import mxnet as mx
+import pytest
+
+
+@pytest.fixture(params=controls.GPUS, ids=lambda gpu: f"gpu{gpu.device_id}")
+def gpu(request):
+    """Makes each GPU the default in turn, and checks that the plugin worked on it alone."""
+    chosen, others = request.param, set(controls.GPUS) - {request.param}
+    with chosen, controls.counting([chosen]) as here, controls.counting(others) as away:
+        yield chosen
+    assert here["launches"] + here["products"] > 0
+    assert not away
+
+
+@pytest.fixture(autouse=True)
+def _settled():
+    yield
+    mx.nd.waitall()  # An error that a test left in the engine is that test's.

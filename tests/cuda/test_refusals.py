@@ -1,0 +1,194 @@
+"""Calls that must fail with a clear message, and leave MXNet and the runtime in order."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+
+import controls
+import mxnet as mx
+import numpy as np
+import pytest
+from controls import GPUS
+
+import modes
+import mxop_ext
+from records import RECORDS
+
+# Statuses of CUDA's and of cuBLAS's.
+OUT_OF_MEMORY, INSUFFICIENT_DRIVER, NO_KERNEL_IMAGE = 2, 35, 209
+BLAS_NOT_INITIALIZED, BLAS_ALLOC_FAILED = 1, 3
+
+
+def twice(device):
+    return mx.nd.array(2 * np.eye(3), device)
+
+
+def assert_still_works(device=GPUS[0]):
+    np.testing.assert_array_equal(mxop_ext.inv(twice(device)).asnumpy(), np.eye(3) / 2)
+
+
+def multiply_with_cublas(device):
+    ones = mx.nd.array(np.ones((64, 64)), device)
+    with controls.counting() as counts:
+        assert (mxop_ext.matmul(ones, ones).asnumpy() == 64).all()
+    assert counts["products"] == 1
+
+
+@contextlib.contextmanager
+def refused_before_any_call(pattern):
+    with controls.counting() as counts, pytest.raises(mx.MXNetError, match=pattern):
+        yield
+    assert not counts
+
+
+def python(code, *removed):
+    environment = {name: value for name, value in os.environ.items() if name not in removed}
+    command = [sys.executable, "-c", code]
+    here = os.path.dirname(__file__)
+    return subprocess.run(command, env=environment, cwd=here, capture_output=True, text=True)
+
+
+def each_later_input():
+    cases = [
+        pytest.param(record, place, id=f"{record.name}-{place}")
+        for record in RECORDS
+        for place in range(1, len(record.inputs(record.examples[0])))
+    ]
+    return pytest.mark.parametrize(("record", "place"), cases)
+
+
+@each_later_input()
+def test_an_input_on_another_gpu_is_refused(record, place):
+    inputs = record.inputs(record.examples[0], "float32")
+    arrays = [mx.nd.array(a, GPUS[index == place], a.dtype) for index, a in enumerate(inputs)]
+    rule = r"\w+ must be on the device of \w+, gpu\(0\), got gpu\(1\)"
+    with refused_before_any_call(f"{record.operator}: {rule}"):
+        modes.as_list(record.function(*arrays, **record.examples[0].options))[0].wait_to_read()
+
+
+def test_the_refusal_names_both_arguments():
+    data, weight, label = twice(GPUS[1]), twice(GPUS[0]), mx.nd.zeros(3, GPUS[1])
+    message = "weight must be on the device of data, gpu(1), got gpu(0). Move it with as_in_context"
+    with refused_before_any_call(re.escape(f"mxop_margin_softmax_loss: {message}")):
+        mxop_ext.margin_softmax_loss(data, weight, label).wait_to_read()
+    assert_still_works(GPUS[1])
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "message"),
+    [
+        (GPUS[0], GPUS[1], "gpu(0), got gpu(1)"),
+        (GPUS[0], mx.cpu(), "gpu(0), got the CPU"),
+        (mx.cpu(), GPUS[1], "the CPU, got gpu(1)"),
+    ],
+    ids=str,
+)
+def test_an_output_on_another_device_is_refused(given, wanted, message):
+    with refused_before_any_call(rf"output must be on the device of \w+, {re.escape(message)}"):
+        mx.nd.mxop_inv(twice(given), out=twice(wanted)).wait_to_read()
+
+
+def test_an_outputs_gradient_on_another_gpu_is_refused():
+    matrix = twice(GPUS[0])
+    matrix.attach_grad()
+    with mx.autograd.record():
+        squares = mxop_ext.batch_l2_norm_squared(matrix)
+    squares.backward(mx.nd.zeros(3, GPUS[1]))
+    with pytest.raises(mx.MXNetError, match=r"output_grad must be on .* gpu\(0\), got gpu\(1\)"):
+        matrix.grad.wait_to_read()
+
+
+def test_mxnet_itself_refuses_inputs_on_the_cpu_and_a_gpu():
+    with refused_before_any_call(r"mxop_matmul .* on gpu\(0\) while the 2-th argument is on cpu"):
+        mxop_ext.matmul(twice(GPUS[0]), twice(mx.cpu()))
+
+
+def test_the_cpus_contexts_still_mix():
+    for other in (mx.cpu(1), mx.cpu_pinned(1), mx.Context("cpu_shared")):
+        product = mxop_ext.matmul(twice(mx.cpu()), twice(other))
+        np.testing.assert_array_equal(product.asnumpy(), 4 * np.eye(3))
+
+
+def test_an_error_that_was_left_in_the_runtime_is_not_taken_for_ours():
+    matrix = twice(GPUS[0])
+    controls.exchange_last_error(OUT_OF_MEMORY)
+    try:
+        inverse = mxop_ext.inv(matrix)
+        inverse.wait_to_read()
+    finally:
+        left = controls.exchange_last_error(0)
+    assert left == OUT_OF_MEMORY
+    np.testing.assert_array_equal(inverse.asnumpy(), np.eye(3) / 2)
+
+
+@pytest.mark.parametrize("event", ["selections", "launches", "memsets", "copies", "waits"])
+def test_our_error_is_reported_and_not_left_in_the_runtime(event):
+    controls.fail_next(event, OUT_OF_MEMORY)
+    with pytest.raises(mx.MXNetError, match=r"mxop_inv: CUDA failed while [\w ]+: out of memory$"):
+        mxop_ext.inv(twice(GPUS[0])).wait_to_read()
+    assert controls.exchange_last_error(0) == 0
+    assert_still_works()
+
+
+@pytest.mark.parametrize(
+    ("event", "status", "cause"),
+    [
+        ("selections", INSUFFICIENT_DRIVER, "driver version is insufficient"),
+        ("launches", NO_KERNEL_IMAGE, "no kernel image is available"),
+    ],
+)
+def test_a_build_for_another_gpu_or_driver_names_the_cure(event, status, cause):
+    controls.fail_next(event, status)
+    cure = r"built with CUDA 11\.7\. Rebuild it .* driver 580.* V100 .*CMAKE_CUDA_ARCHITECTURES"
+    with pytest.raises(mx.MXNetError, match=f"{cause}.*{cure}"):
+        mxop_ext.inv(twice(GPUS[0])).wait_to_read()
+
+
+def test_a_cublas_that_cannot_start_is_explained():
+    """In a process of its own, which has no handle yet."""
+    result = python(f"""
+import controls, mxnet as mx, mxop_ext, numpy
+ones = mx.nd.array(numpy.ones((64, 64)), mx.gpu(1))
+for status in ({BLAS_ALLOC_FAILED}, {BLAS_NOT_INITIALIZED}, 0):
+    controls.fail_next("handles", status)
+    try:
+        print(mxop_ext.matmul(ones, ones).asnumpy().max())
+    except mx.MXNetError as error:
+        print(str(error).splitlines()[-1])
+""")
+    assert result.returncode == 0, result.stderr
+    no_memory, not_initialized, value = result.stdout.splitlines()
+    for message in (no_memory, not_initialized):
+        assert "mxop_matmul: cuBLAS failed while starting: the GPU is out of memory" in message
+        assert "empty_cache()" in message
+    assert "If memory is free, this cuBLAS does not support the GPU" in not_initialized
+    assert value == "64.0"
+
+
+def test_forks_do_not_add_cublas_handles():
+    """MXNet ends its workers at each fork, such as a DataLoader's, and starts new ones."""
+    workers = int(os.environ.get("MXNET_GPU_WORKER_NTHREADS", 2))
+    for _ in range(workers + 2):
+        for gpu in GPUS:
+            multiply_with_cublas(gpu)
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    for gpu in GPUS:
+        assert 1 <= controls.totals([gpu])["handles"] <= workers
+
+
+def test_the_default_build_says_how_to_get_cuda_kernels():
+    code = """
+import mxnet as mx, mxop_ext
+assert not mxop_ext.runtime_info().cuda
+mxop_ext.inv(mx.nd.zeros((2, 2), mx.gpu(1))).wait_to_read()
+"""
+    result = python(code, "MXOP_LIBRARY")
+    assert result.returncode == 1
+    assert (
+        "mxop_inv: the arrays must be on the CPU, since this build has no CUDA kernels, got gpu(1)."
+        " To rebuild, run `pip install --no-deps --force-reinstall -Ccmake.define.MXOP_CUDA=ON .`"
+    ) in result.stderr

@@ -1,0 +1,25 @@
+"""Parametrises tests over the records and their examples."""
+
+import pytest
+
+import modes
+from records import RECORDS
+
+each_record = pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
+each_mode = pytest.mark.parametrize("mode", modes.MODES)
+
+
+def each(kind, keep=lambda record, item: True):
+    """Parametrises over the items in the records' lists of that name."""
+    params = [
+        pytest.param(record, item, id=f"{record.name}-{getattr(item, 'name', index)}")
+        for record in RECORDS
+        for index, item in enumerate(getattr(record, kind))
+        if keep(record, item)
+    ]
+    return pytest.mark.parametrize(("record", "case"), params)
+
+
+def first_example(record, dtype="float32"):
+    return record.inputs(record.examples[0], dtype), record.examples[0].options
