@@ -70,6 +70,11 @@ bool Overlap(const mxnet::TBlob& a, const mxnet::TBlob& b) {
   return std::max(a_begin, b_begin) < std::min(a_begin + ByteSize(a), b_begin + ByteSize(b));
 }
 
+// All of the CPU's contexts are one device.
+std::string DeviceName(int mask, int id) {
+  return mask == gpu::kDevMask ? Text("gpu(", id, ")") : "the CPU";
+}
+
 // MXNet names a mirror after its original.
 const std::string kMirrorSuffix = "_mirror";
 
@@ -166,27 +171,21 @@ std::vector<std::uint32_t> Pass::MutatedInputs(const nnvm::NodeAttrs& attrs) con
   return places;
 }
 
-template <class Slot, class Raw, class Rule>
-bool Pass::Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector<Raw>& out,
-                 const Rule& rule) const {
+template <class Slot, class Raw>
+bool Pass::Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector<Raw>& out) const {
   const auto parsed = ParsedOf(attrs);
   Require(in.size() == parsed->reads.size(), "the node must have ", parsed->reads.size(),
           " inputs, got ", in.size());
-  Slots<Slot> slots;
-  for (const auto& input : op_->inputs) slots.in.emplace_back(input.name);
-  for (const auto& output : op_->outputs) slots.out.emplace_back(output);
-  const auto for_each_array = [&](const auto& visit) {
-    const auto visit_role = [&](Role role, Raw& raw) {
-      visit((role.on_input_side() ? slots.in : slots.out)[role.index], raw);
-    };
-    for (std::size_t i = 0; i < in.size(); ++i) visit_role(parsed->reads[i], in[i]);
-    for (std::size_t i = 0; i < out.size(); ++i) visit_role(parsed->writes.at(i), out[i]);
+  const auto for_each_array = [&](Slots<Slot>& slots, const auto& visit) {
+    for (std::size_t i = 0; i < in.size(); ++i) visit(SlotOf(slots, parsed->reads[i]), in[i]);
+    for (std::size_t i = 0; i < out.size(); ++i) visit(SlotOf(slots, parsed->writes.at(i)), out[i]);
   };
 
-  for_each_array([](Slot& slot, Raw& raw) { Learn(slot, raw); });
-  rule(slots, parsed->options);
+  Slots<Slot> inferred = op_->Infer<Slot>(parsed->options, [&](Slots<Slot>& slots) {
+    for_each_array(slots, [](Slot& slot, Raw& raw) { Learn(slot, raw); });
+  });
   bool complete = true;
-  for_each_array([&](Slot& slot, Raw& raw) {
+  for_each_array(inferred, [&](Slot& slot, Raw& raw) {
     raw = ToHost(slot);
     complete = complete && IsKnown(raw);
   });
@@ -195,14 +194,12 @@ bool Pass::Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector
 
 bool Pass::InferShapes(const nnvm::NodeAttrs& attrs, mxnet::ShapeVector* in,
                        mxnet::ShapeVector* out) const {
-  return Infer<ShapeSlot>(attrs, *in, *out, op_->infer_shapes);
+  return Infer<ShapeSlot>(attrs, *in, *out);
 }
 
 bool Pass::InferTypes(const nnvm::NodeAttrs& attrs, std::vector<int>* in,
                       std::vector<int>* out) const {
-  return Infer<TypeSlot>(attrs, *in, *out, [&](Types& types, const std::any& options) {
-    InBothDirections([&] { op_->infer_types(types, options); });
-  });
+  return Infer<TypeSlot>(attrs, *in, *out);
 }
 
 void Pass::Compute(const nnvm::NodeAttrs& attrs, const mxnet::OpContext& context,
@@ -244,14 +241,33 @@ void Pass::RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& 
     return blob.ndim() == 0 || blob.Size() == 0;
   };
   if (std::none_of(in.begin(), in.end(), escaped)) return;
-  Shapes shapes;
-  for (const auto& input : op_->inputs) shapes.in.emplace_back(input.name);
-  for (const auto& output : op_->outputs) shapes.out.emplace_back(output);
-  for (std::size_t i = 0; i < in.size(); ++i) {
-    const Role role = parsed.reads[i];
-    Learn((role.on_input_side() ? shapes.in : shapes.out)[role.index], in[i].shape_);
+  op_->Infer<ShapeSlot>(parsed.options, [&](Shapes& shapes) {
+    for (std::size_t i = 0; i < in.size(); ++i)
+      Learn(SlotOf(shapes, parsed.reads[i]), in[i].shape_);
+  });
+}
+
+void Pass::RequireOneDevice(const Parsed& parsed, mxnet::Context device,
+                            const std::vector<mxnet::TBlob>& in,
+                            const std::vector<mxnet::OpReqType>& req,
+                            const std::vector<mxnet::TBlob>& out) const {
+  const auto is_there = [&](const mxnet::TBlob& blob) {
+    return blob.dev_mask() == device.dev_mask() &&
+           (blob.dev_mask() != gpu::kDevMask || blob.dev_id() == device.dev_id);
+  };
+  const auto require = [&](const mxnet::TBlob& blob, Role role) {
+    if (blob.dptr_ == nullptr || is_there(blob)) return;
+    // MXNet takes the first input's device, but for a backward pass that of the forward one.
+    const auto model = std::find_if(in.begin(), in.end(), is_there);
+    Fail(Names({role})[0], " must be on the device of ",
+         model == in.end() ? "the operator" : Names(parsed.reads)[model - in.begin()], ", ",
+         DeviceName(device.dev_mask(), device.dev_id), ", got ",
+         DeviceName(blob.dev_mask(), blob.dev_id()), ". Move it with as_in_context");
+  };
+  for (std::size_t i = 0; i < in.size(); ++i) require(in[i], parsed.reads[i]);
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    if (req[i] != mxnet::kNullOp) require(out[i], parsed.writes[i]);
   }
-  op_->infer_shapes(shapes, parsed.options);
 }
 
 void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
@@ -265,6 +281,7 @@ void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
           context.run_ctx.ctx.dev_id,
           "). To rebuild, run `pip install --no-deps "
           "--force-reinstall -Ccmake.define.MXOP_CUDA=ON .` in the mxop_ext sources");
+  RequireOneDevice(parsed, context.run_ctx.ctx, in, req, out);
   RecheckShapes(parsed, in);
   HostScratch workspace(context.run_ctx.ctx, HostScratch::kWorkspace);
   HostScratch temporaries(context.run_ctx.ctx, HostScratch::kTemporaries);
@@ -306,7 +323,7 @@ void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
     }
     if (!on_gpu) AdviseHugePages(out[i].dptr_, ByteSize(out[i]));
   }
-  (on_gpu || EmulatesGpu() ? pass_.run_on_gpu : pass_.run_on_cpu)(call, parsed.options);
+  (on_gpu ? pass_.run_on_gpu : pass_.run_on_cpu)(call, parsed.options);
 }
 
 std::vector<Value> Pass::ApplyBackwardPass(Graph& graph, const std::any& options) const {

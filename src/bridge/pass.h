@@ -73,6 +73,11 @@ class Pass {
   // Outside NumPy mode MXNet takes a scalar's shape, or a size of 0, for unknown. Inference then
   // fills it in, although the array stays as it is.
   void RecheckShapes(const Parsed& parsed, const std::vector<mxnet::TBlob>& in) const;
+  // MXNet compares only the kinds of the inputs' devices.
+  void RequireOneDevice(const Parsed& parsed, mxnet::Context device,
+                        const std::vector<mxnet::TBlob>& in,
+                        const std::vector<mxnet::OpReqType>& req,
+                        const std::vector<mxnet::TBlob>& out) const;
   void Run(const Parsed& parsed, const State* state, bool may_be_recorded,
            const mxnet::OpContext& context, const std::vector<mxnet::TBlob>& in,
            const std::vector<mxnet::OpReqType>& req, const std::vector<mxnet::TBlob>& out) const;
@@ -80,9 +85,8 @@ class Pass {
   std::vector<std::string> Names(const std::vector<Role>& roles) const;
   std::vector<Value> ApplyBackwardPass(Graph& graph, const std::any& options) const;
 
-  template <class Slot, class Raw, class Rule>
-  bool Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector<Raw>& out,
-             const Rule& rule) const;
+  template <class Slot, class Raw>
+  bool Infer(const nnvm::NodeAttrs& attrs, std::vector<Raw>& in, std::vector<Raw>& out) const;
 
   std::shared_ptr<const OperatorSpec> op_;
   const PassSpec& pass_;

@@ -3,7 +3,6 @@
 import functools
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -23,16 +22,26 @@ FAULTS = [
     ("wrong_leading_dimension", ASAN, "cuBLAS status 7"),
     ("swapped_transpose", ASAN, "wrong product"),
     ("grid_without_a_loop", ASAN, "items were left out"),
+    ("default_stream", ASAN, "the stream is not one of the host's"),
+    ("other_device_is_current", ASAN, "the stream's device is not the current one"),
+    ("other_threads_stream", ASAN, "the stream is another thread's"),
+    ("kernel_on_other_memory", ASAN, "SEGV"),
+    ("memset_on_other_memory", ASAN, "the memory is not the current device's"),
+    ("other_devices_handle", ASAN, "the cuBLAS handle is not the current device's"),
+    ("handle_without_stream", ASAN, "the stream is not one of the host's"),
+    ("product_of_host_memory", ASAN, "the memory is not the current device's"),
 ]
 
 
 @pytest.fixture(scope="module")
-def program(tmp_path_factory):
+def program():
+    """From the two builds that `tools/run test-cuda` has made by now."""
+
     @functools.cache
     def build_for(sanitizer):
-        source = Path(__file__).with_name("planted_faults.cu")
-        folder = tmp_path_factory.mktemp("planted")
-        return build.build_with_emulator(folder, build.find_headers(None), sanitizer, source)
+        folder = build.ROOT / {ASAN: "build/sanitized", TSAN: "build/check_gpu/tsan"}[sanitizer]
+        build.run("cmake", "--build", folder, "--target", "planted_faults")
+        return folder / "tests/cuda/planted_faults"
 
     return build_for
 
