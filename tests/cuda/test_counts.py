@@ -1,4 +1,6 @@
-"""How many calls the operators make. Without a GPU, these counts stand for their times."""
+"""How many calls the operators make. A count can be tested where a time cannot."""
+
+import functools
 
 import controls
 import mxnet as mx
@@ -32,3 +34,65 @@ def test_each_kind_of_call_is_counted():
     with controls.counting() as counts:
         mxop_ext.inv(matrix)
     assert counts == {"selections": 1, "launches": 1, "memsets": 1, "copies": 1, "waits": 1}
+
+
+def calls(counts):
+    return counts["launches"] + counts["products"]
+
+
+def count_loss(batch, classes=85_742, function=mxop_ext.margin_softmax_loss, **options):
+    label = mx.nd.array(np.zeros(batch), controls.GPUS[0])
+    step = functools.partial(function, label=label, **options)
+    return count_step(step, (batch, 512), (classes, 512))
+
+
+@pytest.mark.parametrize("batch", [128, 512])
+def test_rounding_takes_no_call_of_its_own(batch):
+    exact = count_loss(batch)
+    assert calls(exact) <= 40
+    for precision in ("tf32", "float16", "bfloat16"):
+        counts = count_loss(batch, precision=precision)
+        assert calls(counts) == calls(exact)
+        assert counts["tensor_core_products"] == counts["products"]
+
+
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize("options", [{}, {"gradient_samples": 8}, {"reduction": "mean"}], ids=str)
+def test_the_loss_waits_only_to_check(options, check):
+    assert count_loss(16, 1000, check=check, **options)["waits"] == check
+
+
+@pytest.mark.parametrize("layer", [mxop_ext.am_softmax, mxop_ext.l_softmax])
+def test_a_layer_waits_once(layer):
+    assert count_loss(16, 1000, layer, num_hidden=1000)["waits"] == 1
+
+
+FACTORISATIONS = {"qr": 1, "inv": 1, "solve": 2, "lstsq": 2}  # With their numbers of arguments.
+
+
+def count_factorisation(name, batch, n, **options):
+    shapes = [(batch, n, n), (batch, n, 3)][: FACTORISATIONS[name]]
+    return count_step(functools.partial(getattr(mxop_ext, name), **options), *shapes)
+
+
+@pytest.mark.parametrize("n", [4, 200])
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize("name", FACTORISATIONS)
+def test_a_factorisation_waits_only_to_check(name, check, n):
+    assert count_factorisation(name, 3, n, check=check)["waits"] == check
+
+
+@pytest.mark.parametrize("name", FACTORISATIONS)
+def test_calls_for_large_matrices_do_not_grow_with_the_batch(name):
+    few, many = (calls(count_factorisation(name, batch, 512)) for batch in (2, 64))
+    assert few == many <= 400
+
+
+@pytest.mark.parametrize("shared", [0, 1])
+def test_calls_for_a_broadcast_system_do_not_grow_with_the_batch(shared):
+    def count(batch):
+        shapes = [(batch, 200, 200), (batch, 200, 3)]
+        shapes[shared] = shapes[shared][1:]
+        return calls(count_step(mxop_ext.solve, *shapes))
+
+    assert count(20) == count(200)

@@ -1,5 +1,6 @@
 """What the loss's 16-bit types promise beyond the contract suite's narrow examples."""
 
+import functools
 import subprocess
 import sys
 
@@ -11,8 +12,10 @@ from mxnet.contrib.amp.amp import bfloat16
 import checks
 import modes
 import mxop_ext
-from records.margin_softmax_loss import RECORD, example, to_bfloat16
+from records.margin_softmax_loss import RECORD, example, permitted, to_bfloat16
 from test_margin_softmax_loss import run
+
+PERMISSIONS = ["tf32", "float16"]
 
 
 @pytest.mark.kernel
@@ -82,13 +85,63 @@ def test_bfloat16_products_leave_the_targets_angle_exact():
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("precision", ["bfloat16", *PERMISSIONS])
 @pytest.mark.parametrize("index", [0, 1])
-def test_nan_survives_the_rounding(index):
+def test_nan_survives_the_rounding(index, precision):
     inputs = RECORD.inputs(example("", 5, 40, 9), "float32")
     inputs[index][3, 33] = np.uint32(0x7FFFFFFF).view("float32")  # Rounding up would carry.
-    loss, *grads = run(*inputs, precision="bfloat16")
+    loss, *grads = run(*inputs, precision=precision)
     assert np.isnan(loss[3])
     assert all(np.isnan(grad).any() for grad in grads)
+
+
+@pytest.mark.parametrize("precision", PERMISSIONS)
+def test_a_cpu_takes_a_permission_for_float32(precision):
+    inputs = RECORD.inputs(example("", 9, 21, 50), "float32")
+    with mx.cpu():
+        for got, expected in zip(run(*inputs, precision=precision), run(*inputs)):
+            np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("precision", PERMISSIONS)
+def test_a_permission_moves_a_cosine_by_at_most_two_roundings(precision):
+    """Each operand keeps 11 bits, even if it is cut off. The loss moves by scale times that."""
+    inputs = RECORD.inputs(example("", 20, 85, 301), "float32")
+    [expected] = RECORD.reference(*checks.widen(inputs), m2=0.5)
+    loss, *_ = run(*inputs, m2=0.5, precision=precision)
+    np.testing.assert_allclose(loss, expected, rtol=0, atol=64 * 2 * 2**-10)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("length", "loss_scale"), [(2.0**-90, 1.0), (2.0**100, 2.0**80), (1, 2.0**-40), (1, 2.0**60)]
+)
+def test_float16_products_take_any_length_and_any_loss_scale(length, loss_scale):
+    case = permitted("float16", 9, 64, 50, spread=2)
+    data, weight, label = RECORD.inputs(case, "float32")
+    results = []
+    for centres, factor in ((weight, 1), (weight * np.float32(length), loss_scale)):
+        [loss], grads = modes.imperative(
+            functools.partial(mxop_ext.margin_softmax_loss, **case.options),
+            [data, centres, label],
+            ["write", "write", "null"],
+            [np.full(9, factor, "float32")],
+        )
+        results.append([loss, *grads[:2]])
+    for expected, got, factor in zip(*results, (1, loss_scale, loss_scale / length)):
+        checks.assert_close(got, factor * expected.astype("float64"), RECORD.epsilons)
+
+
+@pytest.mark.kernel
+def test_float16_products_give_a_zero_centre_no_direction():
+    case = permitted("float16", 9, 64, 50)
+    data, weight, label = RECORD.inputs(case, "float32")
+    weight[[label[0], 7]] = 0
+    for got, expected in zip(
+        *(run(data, weight, label, precision=p) for p in ("float16", "float32"))
+    ):
+        checks.assert_close(got, expected, case.gradient_epsilons)
 
 
 def test_heads_train_under_amp():
@@ -100,12 +153,13 @@ from mxnet.contrib import amp
 on_gpu = mx.context.num_gpus() > 0 and mxop_ext.runtime_info().cuda
 if not on_gpu and mxop_ext.runtime_info().isa < "avx512":
     raise SystemExit(77)
-amp.init("float16" if on_gpu else "bfloat16")
+narrow = "float16" if on_gpu else "bfloat16"
+amp.init(narrow)
 mx.random.seed(0)
 for hybridize in (False, True):
     with mx.gpu() if on_gpu else mx.cpu():
         net = mx.gluon.nn.Dense(16, use_bias=False)
-        head = mxop_ext.gluon.ArcFace(8, in_units=16, scale=16.0, precision="bfloat16")
+        head = mxop_ext.gluon.ArcFace(8, in_units=16, scale=16.0, precision=narrow)
         parameters = net.collect_params()
         parameters.update(head.collect_params())
         parameters.initialize(ctx=mx.current_context())

@@ -168,6 +168,28 @@ def test_pred_has_the_labels_type_and_takes_the_lowest_of_equals(dtype):
     np.testing.assert_array_equal(pred, [1, 0])
 
 
+@pytest.mark.parametrize("bad", [-2, 50, 2**31 - 1])
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_samples": 4}, {"precision": "float16", "sub_centers": 2}], ids=str
+)
+def test_unchecked_bad_label_gives_nan(bad, options):
+    data, weight, label = RECORD.inputs(example("", 5, 8, 50, **options), "float32")
+    expected, *_ = run(data, weight, label, **options)
+    np.testing.assert_array_equal(run(data, weight, label, check=False, **options)[0], expected)
+    label[3], expected[3] = bad, np.nan
+    loss, data_grad, weight_grad = run(data, weight, label, check=False, **options)
+    np.testing.assert_array_equal(loss, expected)
+    np.testing.assert_array_equal(np.isnan(data_grad).any(axis=1), np.isnan(expected))
+    assert np.isnan(weight_grad).any()
+    assert np.isnan(run(data, weight, label, check=False, reduction="mean", **options)[0])
+
+
+def test_huge_scale_keeps_the_gradient_finite():
+    """The top cosine must cancel exactly, also where a compiler fuses a product and a sum."""
+    inputs = RECORD.inputs(example("", 9, 21, 50), "float32")
+    assert all(np.isfinite(array).all() for array in run(*inputs, scale=1e30))
+
+
 @pytest.mark.parametrize("options", [{}, {"sub_centers": 5, "precision": "bfloat16"}], ids=str)
 def test_recomputed_cosines_give_the_same_bits_as_kept_ones(options):
     case = example("", 37, 67, 1001 // options.get("sub_centers", 1), m2=0.5, **options)

@@ -20,9 +20,9 @@ from sizes import BATCHES, SIDES
 SEEDS = range(int(os.environ.get("MXOP_TEST_SEEDS", 1)))
 pytestmark = [pytest.mark.kernel, pytest.mark.parametrize("seed", SEEDS)]
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
-# In lanes and in blocks; tall and wide.
+# In lanes and in blocks; tall and wide. The last is in blocks on a GPU too.
 each_shape = pytest.mark.parametrize(
-    "shape", [(9, 6, 4), (9, 4, 6), (2, 70, 50), (2, 50, 70)], ids=str
+    "shape", [(9, 6, 4), (9, 4, 6), (2, 70, 50), (2, 50, 70), (2, 800, 12)], ids=str
 )
 
 

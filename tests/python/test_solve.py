@@ -103,6 +103,16 @@ def test_singular_matrix_is_named_or_nan_alone(n, fault, dtype):
     _assert_named_or_nan_alone(mxop_ext.solve, a, SPOILERS[fault], "zero pivot in")
 
 
+@pytest.mark.parametrize(
+    ("function", "shape", "message"),
+    [(mxop_ext.solve, (98, 98), "zero pivot in"), (mxop_ext.lstsq, (1200, 8), "largest for")],
+    ids=["solve", "lstsq"],
+)
+def test_a_bad_one_among_large_matrices_is_named_or_nan_alone(function, shape, message):
+    a = np.random.default_rng(0).standard_normal((10, *shape)).astype("float32")
+    _assert_named_or_nan_alone(function, a, SPOILERS["zero column"], message)
+
+
 @each_dtype
 @pytest.mark.parametrize(("n", "rows"), [(131, (7, 100)), (300, (299, 150))])
 def test_equal_rows_cancel_exactly_in_a_large_matrix(n, rows, dtype):

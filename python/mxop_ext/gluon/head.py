@@ -81,8 +81,8 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         return_pred: Also returns the best class in use, without the margin.
         gradient_samples: Makes the gradient in training mode an unbiased estimate, for which a
             row's softmax draws up to about so many classes from all shards. The loss stays exact.
-        check: False saves the wait for a GPU's check of the labels: a bad one then gives NaN. A head
-            that samples or splits its classes reads the labels anyway, and always checks them.
+        check: False saves the wait for a GPU's check of the labels: a bad one then gives NaN. A
+            step that samples or splits the classes reads the labels anyway, and checks them.
         sample_rate: Below 1, a training step uses the batch's own classes, and others drawn
             uniformly up to this share of each shard. The weight's gradient is then row-sparse.
         devices: Contexts of this process over which the classes are split. One may be named twice.

@@ -71,14 +71,16 @@ inline constexpr int kWidestPanel = 32;
 // A panel is a few columns, which one block factorises by itself. It is made narrower if it then
 // fits into shared memory.
 struct Panels {
-  Panels(const Device& device, Index length, Index element_bytes) {
-    constexpr Index kNarrowest = 8;
+  // For `cols` columns of this length.
+  Panels(const Device& device, Index length, Index cols, Index element_bytes)
+      : width(std::clamp<Index>(cols, 1, +kWidestPanel)) {
+    constexpr Index kNarrowest = 8, kAligned = 4;
     const Index most = MostSharedBytes(device);
     const Index column_bytes = (length + 1) * element_bytes;
     // One more row and column, for an odd stride whichever way the panel lies.
-    while (width > kNarrowest && (width + 1) * column_bytes > most) width /= 2;
-    shared_bytes = (width + 1) * column_bytes;
-    if (shared_bytes > most) shared_bytes = 0;
+    const Index fitting = most / column_bytes - 1;
+    if (fitting < width && fitting >= kNarrowest) width = fitting / kAligned * kAligned;
+    shared_bytes = width <= fitting ? (width + 1) * column_bytes : 0;
   }
 
   // Calls body(team, item) for each matrix of the algebra.
@@ -99,7 +101,7 @@ struct Panels {
     return {SharedScratch<T>(), home.rows, home.cols, home.cols | 1, 1};
   }
 
-  Index width = kWidestPanel, shared_bytes;
+  Index width, shared_bytes;
 };
 
 }  // namespace mxop::cuda

@@ -215,7 +215,7 @@ void EliminateRun(const DeviceAlgebra<T>& algebra, const Eliminate<gpu, T>& job,
 template <class T>
 Index EliminateInBlocks(const Eliminate<gpu, T>& job, const Device& device) {
   const Index n = job.a.size(1);
-  const Panels panels(device, n, sizeof(T));
+  const Panels panels(device, n, n, sizeof(T));
   const Blocked<T> used = InRuns<T>(
       device, job.a.size(0),
       [&](RunArena& arena) { return Blocked<T>(arena, panels, n, job.check); },

@@ -273,7 +273,7 @@ void Run(const QrForward<gpu, T>& job, const Device& device) {
   if (matrices == 0 || m == 0) return;
   // A complete Q may be larger than A.
   if (!IsAbove(kQrInTeams, m, std::max(n, q_cols))) return FactoriseInTeams(job, device);
-  const Panels panels(device, m, sizeof(T));
+  const Panels panels(device, m, std::min(m, n), sizeof(T));
   InRuns<T>(
       device, matrices, [&](RunArena& arena) { return Blocked<T>(arena, panels, m, n, q_cols); },
       [&](const auto& algebra, Index first, const Blocked<T>& blocked) {

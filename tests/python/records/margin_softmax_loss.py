@@ -198,8 +198,8 @@ def permitted(precision, batch, dim, classes, types=SINGLE, spread=20, **options
     """For a precision that a device may or may not use. `dim` is a power of 4.
 
     The directions and the weights fit 11 bits, so the cosines are the same either way. The centres'
-    lengths lie `spread` binades to either side of 1, and a third of the rows are so near their class
-    that their whole gradient is tiny.
+    lengths lie `spread` binades to either side of 1, and a third of the rows are so near their
+    class that their whole gradient is tiny.
     """
     case = narrow(types, batch, dim, classes, precision=precision, **options)
 
