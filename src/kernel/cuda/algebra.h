@@ -98,28 +98,6 @@ struct TeamAlgebra {
   }
 };
 
-// Substitute for at most kRows, with the column in registers: on a GPU, reading back what was just
-// written to global memory takes hundreds of cycles.
-template <int kRows, class T>
-__device__ void SubstituteInRegisters(const Matrix<T>& matrix, Triangle triangle,
-                                      const Matrix<T>& z, Index col) {
-  const int rows = static_cast<int>(matrix.rows);
-  const auto row_at = [&](int step) { return triangle.RowAt(step < rows ? step : 0, rows); };
-  T column[kRows];
-  MXOP_UNROLL for (int step = 0; step < kRows; ++step) column[step] = z(row_at(step), col);
-  MXOP_UNROLL for (int step = 0; step < kRows; ++step) {
-    if (step >= rows) break;
-    const Index i = row_at(step);
-    MXOP_UNROLL for (int earlier = 0; earlier < step; ++earlier) {
-      column[step] -= matrix(i, row_at(earlier)) * column[earlier];
-    }
-    if (!triangle.unit) column[step] /= matrix(i, i);
-  }
-  MXOP_UNROLL for (int step = 0; step < kRows; ++step) {
-    if (step < rows) z(row_at(step), col) = column[step];
-  }
-}
-
 // From the host, on the whole device and on cuBLAS. Each operation takes `count` matrices at once:
 // the one that it is given, and those that follow by its item_stride.
 template <class T>
@@ -164,14 +142,32 @@ struct DeviceAlgebra {
       const Index rows = std::min(left, +kRows), later = left - rows;
       const Index first = triangle.lower ? matrix.rows - left : later;
       const Index first_later = triangle.lower ? first + rows : 0;
-      const Matrix<T> diagonal = matrix.Block(first, first, rows, rows),
-                      solved = z.Rows(first, rows);
-      ForEachElement(device, count, 1, z.cols, [=] __device__(Index item, Index, Index col) {
-        SubstituteInRegisters<kRows>(diagonal.Item(item), triangle, solved.Item(item), col);
-      });
+      const Matrix<T> solved = z.Rows(first, rows);
+      SolveInShared(matrix.Block(first, first, rows, rows), triangle, solved);
       Multiply(matrix.Block(first_later, first, later, rows), solved, z.Rows(first_later, later),
                Update<T>::Subtract());
     }
+  }
+
+  // For a few rows. Substitution reads back what it has just written, which takes hundreds of
+  // cycles in global memory.
+  void SolveInShared(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z) const {
+    constexpr Index kCols = 128;  // With 32 rows of double, this fits any GPU.
+    const Index tiles = CeilDiv(z.cols, kCols);
+    const auto solve = [=] __device__(Block, Index i) {
+      const TeamAlgebra<Block, T> algebra;
+      const Index item = i / tiles, first = i % tiles * kCols;
+      const Matrix<T> home = z.Item(item).Cols(first, std::min(z.cols - first, +kCols));
+      TeamArena<T> arena(SharedScratch<T>());
+      const Matrix<T> factor = arena.template TakeMatrix<T>(z.rows, z.rows);
+      const Matrix<T> tile = arena.template TakeMatrix<T>(z.rows, home.cols);
+      algebra.Copy(matrix.Item(item), factor);
+      algebra.Copy(home, tile);
+      algebra.Solve(factor, triangle, tile);
+      algebra.Copy(tile, home);
+    };
+    const Index elements = z.rows * ((z.rows | 1) + (std::min(z.cols, +kCols) | 1));
+    ForEach<Block>(device, count * tiles, solve, {1, kMostBlocks, elements * Index{sizeof(T)}});
   }
 
   void PermuteRows(const Matrix<T>& order, bool inversely, const Matrix<T>& source,

@@ -6,33 +6,6 @@
 
 namespace mxop::cuda {
 
-// Cuts one team's scratch memory into pieces. Without memory it only measures.
-template <class T>
-class TeamArena {
- public:
-  MXOP_SHARED explicit TeamArena(T* memory = nullptr) : memory_(memory) {}
-
-  template <class U>
-  MXOP_SHARED U* Take(Index count) {
-    static_assert(alignof(U) <= alignof(T));
-    T* piece = memory_ == nullptr ? nullptr : memory_ + used_;
-    used_ += CeilDiv(count * sizeof(U), sizeof(T));
-    return reinterpret_cast<U*>(piece);
-  }
-
-  // An odd stride puts the elements of a column into different banks of shared memory.
-  template <class U>
-  MXOP_SHARED Matrix<U> TakeMatrix(Index rows, Index cols) {
-    return {Take<U>(rows * (cols | 1)), rows, cols, cols | 1, 1};
-  }
-
-  MXOP_SHARED Index used() const { return used_; }
-
- private:
-  T* memory_;
-  Index used_ = 0;
-};
-
 template <class Team, class T, class Body>
 void LaunchTeams(const Device& device, Index matrices, Index elements, T* global, Grid grid,
                  Body body) {

@@ -213,20 +213,26 @@ void FactorisePanel(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, 
   });
   algebra.Multiply(v, v.Transposed(), gram);
   // Column j of T is -tau_j T V v_j above the diagonal. Its rows do not depend on each other.
-  ForEachElement(
-      algebra.device, algebra.count, 1, width, [=] __device__(Index item, Index, Index i) {
-        const T* const tau = work.Item(item).tau + first;
-        T row[kWidestPanel];
-        MXOP_UNROLL for (int j = 0; j < kWidestPanel; ++j) {
-          if (j >= width) break;
-          T sum = 0;
-          MXOP_UNROLL for (int l = 0; l < j; ++l) sum += l < i ? 0 : row[l] * gram.Item(item)(l, j);
-          row[j] = tau[j] * (i == j ? 1 : -sum);
-        }
-        MXOP_UNROLL for (int j = 0; j < kWidestPanel; ++j) {
-          if (j < width) t.Item(item)(i, j) = row[j];
-        }
-      });
+  const auto make_t = [=] __device__(Block block, Index item) {
+    const TeamAlgebra<Block, T> in_block;
+    TeamArena<T> arena(SharedScratch<T>());
+    const Matrix<T> dots = arena.template TakeMatrix<T>(width, width);
+    const Matrix<T> rows = arena.template TakeMatrix<T>(width, width);
+    const T* const tau = work.Item(item).tau + first;
+    in_block.Assign(dots,
+                    [&](Index i, Index j) { return i == j ? tau[j] : gram.Item(item)(i, j); });
+    Spread(block, 0, width, [&](Index i) {
+      for (Index j = 0; j < width; ++j) {
+        T sum = 0;
+        for (Index l = i; l < j; ++l) sum += rows(i, l) * dots(l, j);
+        rows(i, j) = dots(j, j) * (i == j ? 1 : -sum);
+      }
+    });
+    block.Sync();
+    in_block.Copy(rows, t.Item(item));
+  };
+  ForEach<Block>(algebra.device, algebra.count, make_t,
+                 {1, kMostBlocks, 2 * width * (width | 1) * Index{sizeof(T)}});
   blocked.ReflectBlock(algebra, first, t, work.columns, first + width);
 }
 
