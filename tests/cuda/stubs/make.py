@@ -39,8 +39,8 @@ def _make(mxnet: Path, runtime: Path, folder: Path) -> None:
     source.write_text("".join(f"int {name}() {{ return 0; }}\n" for name in idle))
     # The loader wants each version to exist, but takes a function without one for any.
     versions.write_text("".join(f"{library} {{}};\n" for library in libraries))
-    link = [f"-Wl,--version-script={versions},--no-as-needed", runtime.resolve()]
-    link.append(f"-Wl,-rpath,{runtime.resolve().parent}")
+    runtime = runtime.resolve()
+    link = [f"-Wl,--version-script={versions},--no-as-needed,-rpath,{runtime.parent}", str(runtime)]
     _output(os.environ.get("CXX", "c++"), "-shared", "-fPIC", *link, "-xc", source, "-o", stubs)
     for library in libraries:
         (folder / library).unlink(missing_ok=True)
