@@ -90,6 +90,12 @@ void Call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<k
   kernel(*static_cast<const Parameters*>(arguments[kPlaces])...);
 }
 
+template <class... Parameters>
+void Call(void (*kernel)(Parameters...), void** arguments) {
+  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's arguments may take 4 KiB");
+  Call(kernel, arguments, std::index_sequence_for<Parameters...>());
+}
+
 template <class T, class Combine>
 T AtomicUpdate(T* place, Combine combine) {
   T old = __atomic_load_n(place, __ATOMIC_RELAXED);
@@ -106,16 +112,14 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribut
   return emulator::AllowSharedBytes(reinterpret_cast<const void*>(kernel), bytes);
 }
 
-template <class... Parameters>
-cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void** arguments,
+// With CUDA 11's signature, from which a function's type cannot be deduced.
+template <class Kernel>
+cudaError_t cudaLaunchKernel(const Kernel* kernel, dim3 grid, dim3 block, void** arguments,
                              std::size_t shared_bytes, cudaStream_t stream) {
-  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's arguments may take 4 KiB");
   emulator::RequireInPlace(stream);
   if (const int failure = emulator::Note(emulator::Event::kLaunch))
     return emulator::Report(failure);
-  const auto call = [&] {
-    emulator::Call(kernel, arguments, std::index_sequence_for<Parameters...>());
-  };
+  const auto call = [&] { emulator::Call(kernel, arguments); };
   const auto run = [](const void* context) { (*static_cast<decltype(call)*>(context))(); };
   return emulator::RunGrid(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, run,
                            &call);
