@@ -5,6 +5,8 @@ function(mxop_compile_as_host_code target)
   target_compile_definitions(${target} PRIVATE MXNET_USE_OPENCV=0 DMLC_LOG_STACK_TRACE=0)
   # The bridge views the host's objects through mirror types.
   target_compile_options(${target} PRIVATE -fno-strict-aliasing $<$<CONFIG:Release>:-O2>)
+  # MXNet's functions must be bound lazily (see Plugin.cmake), whatever CXXFLAGS says.
+  target_compile_options(${target} PRIVATE -fplt)
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET default)
 endfunction()
 

@@ -54,6 +54,7 @@ std::string ReadSection(const char* path, const char* name) {
 //
 // A plugin for a libmxnet.so without a SONAME is not linked to it (see cmake/Plugin.cmake), and
 // Python loads MXNet privately. Its symbols are then made global, before the first call binds one.
+// So the plugin may call MXNet's functions, but not take their addresses, which are bound at once.
 void* FindHost() {
   constexpr const char* kLandmark = "MXGetVersion";
   if (void* linked = dlsym(RTLD_DEFAULT, kLandmark)) return linked;

@@ -102,7 +102,8 @@ void LetBiasHaveGradientAlone(const char* op) {
                           weight.dtype(), &handle) != 0) {
       throw dmlc::Error(MXGetLastError());
     }
-    const std::unique_ptr<void, int (*)(NDArrayHandle)> unwanted(handle, MXNDArrayFree);
+    const auto release = [](NDArrayHandle array) { MXNDArrayFree(array); };  // See FindHost.
+    const std::unique_ptr<void, decltype(release)> unwanted(handle, release);
     original(attrs, context, in, Requests{requests[kData], mxnet::kWriteTo, requests[kBias]},
              Arrays{out[kData], *static_cast<mxnet::NDArray*>(handle), out[kBias]});
   };
