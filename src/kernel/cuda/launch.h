@@ -49,10 +49,10 @@ void ForEach(const Device& device, Index items, Body body,
   }
   // Not <<<>>> and cudaGetLastError, which would also return an error that MXNet has left.
   void* arguments[] = {&items, &body};
-  using Kernel = void(Index, Body);  // CUDA 11 cannot deduce it.
-  Check(
-      cudaLaunchKernel<Kernel>(kernel, blocks, threads, arguments, shared_bytes, StreamOf(device)),
-      "launching a kernel");
+  // CUDA 11 cannot deduce the kernel's type.
+  Check(cudaLaunchKernel<void(Index, Body)>(kernel, blocks, threads, arguments, shared_bytes,
+                                            StreamOf(device)),
+        "launching a kernel");
 }
 
 // Calls body(item, row, col) for each element of `count` matrices.
