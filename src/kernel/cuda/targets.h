@@ -11,7 +11,7 @@ namespace mxop::cuda {
 class LabelCheck {
  public:
   struct Finding {
-    Index row;
+    Index row;  // -1 if there is none: all ones, as in a FirstIndex.
     double label;
   };
 
@@ -23,7 +23,7 @@ class LabelCheck {
            FailWith fail) const {
     Find(device, labels, batch, is_bad);
     const Finding found = Fetch(device, finding_);
-    if (found.row != kNoIndex) fail(found.label, found.row);
+    if (found.row >= 0) fail(found.label, found.row);
   }
 
   // Public only because nvcc wants that of a function with a device lambda.
@@ -34,7 +34,8 @@ class LabelCheck {
       Index row = kNoIndex;
       Spread(block, 0, batch, [&](Index n) { row = n < row && is_bad(labels[n]) ? n : row; });
       row = Min(block, row);
-      if (block.rank() == 0) *finding = {row, row == kNoIndex ? 0 : labels[row]};
+      if (block.rank() == 0)
+        *finding = row == kNoIndex ? Finding{-1, 0} : Finding{row, labels[row]};
     });
   }
 
