@@ -1,6 +1,11 @@
+import os
+
 import controls
 import mxnet as mx
 import pytest
+
+# Otherwise AmSoftmax and LSoftmax multiply in TF32, as MXNet's own layers do.
+os.environ.setdefault("MXNET_CUDA_ALLOW_TENSOR_CORE", "0")
 
 
 @pytest.fixture(params=controls.GPUS, ids=lambda gpu: f"gpu{gpu.device_id}")

@@ -6,6 +6,7 @@
 namespace mxop {
 
 void FillWithNan(void* memory, std::size_t bytes) {
+  if (emulator::SkipsWork()) return;
   const emulator::DeviceAccess access(memory);
   std::memset(memory, 0xff, bytes);
 }

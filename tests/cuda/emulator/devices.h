@@ -60,7 +60,8 @@ int Note(Event event);
 // `memory` must be that device's.
 void RequireInPlace(const void* stream, std::initializer_list<const void*> memory = {});
 
-// Whether kernels and products are only counted.
+// Whether the calls are only counted. Memory then stays untouched: protecting a large block that
+// has pages would slow every later launch.
 bool SkipsWork();
 
 }  // namespace emulator

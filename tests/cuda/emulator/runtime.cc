@@ -48,6 +48,7 @@ cudaError_t cudaFree(void* memory) {
 cudaError_t cudaMemsetAsync(void* memory, int byte, std::size_t bytes, cudaStream_t stream) {
   RequireInPlace(stream, {memory});
   if (const int failure = Note(Event::kMemset)) return Report(failure);
+  if (SkipsWork()) return cudaSuccess;
   const DeviceAccess access(memory);
   std::memset(memory, byte, bytes);
   return cudaSuccess;
@@ -59,6 +60,8 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
   if (const int failure = Note(Event::kCopy)) return Report(failure);
   const DeviceAccess access(target, source);
   std::memcpy(target, source, bytes);
+  // No kernel has written a finding. All ones say that there is no bad label or matrix.
+  if (SkipsWork() && kind == cudaMemcpyDeviceToHost) std::memset(target, 0xff, bytes);
   return cudaSuccess;
 }
 

@@ -174,7 +174,7 @@ cudaError_t AllowSharedBytes(const void* function, int bytes) {
 cudaError_t RunGrid(const void* function, dim3 grid, dim3 block, std::size_t shared_bytes,
                     void (*run)(const void*), const void* context) {
   if (grid.y * grid.z * block.y * block.z != 1) Stop("only one-dimensional launches are emulated");
-  const DeviceAccess access;
+  const DeviceAccess access = SkipsWork() ? DeviceAccess(nullptr) : DeviceAccess();
   if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads ||
       shared_bytes > std::max(kSharedWithoutAsking, allowed_shared_bytes[function])) {
     return Report(cudaErrorInvalidConfiguration);
