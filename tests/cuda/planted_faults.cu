@@ -74,7 +74,7 @@ void DivergentBarrier(bool fixed) {
 }
 
 void TooMuchSharedMemory(bool fixed) {
-  ForEach<Block>(kDevice, 1, [](Block, Index) {}, {1, 1, fixed ? 1 << 10 : 1 << 16});
+  ForEach<Block>(kDevice, 1, [](Block, Index) {}, {1, 1, fixed ? 1 << 17 : 1 << 18});
 }
 
 // More items than the largest grid has teams.

@@ -25,7 +25,7 @@ FAULTS = [
     ("default_stream", ASAN, "the stream is not one of the host's"),
     ("other_device_is_current", ASAN, "the stream's device is not the current one"),
     ("other_threads_stream", ASAN, "the stream is another thread's"),
-    ("kernel_on_other_memory", ASAN, "SEGV"),
+    ("kernel_on_other_memory", ASAN, "DEADLYSIGNAL"),  # Near a stack, ASan names an overflow.
     ("memset_on_other_memory", ASAN, "the memory is not the current device's"),
     ("other_devices_handle", ASAN, "the cuBLAS handle is not the current device's"),
     ("handle_without_stream", ASAN, "the stream is not one of the host's"),
