@@ -49,7 +49,9 @@ void ForEach(const Device& device, Index items, Body body,
   }
   // Not <<<>>> and cudaGetLastError, which would also return an error that MXNet has left.
   void* arguments[] = {&items, &body};
-  Check(cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, StreamOf(device)),
+  // CUDA 11 cannot deduce the kernel's type.
+  Check(cudaLaunchKernel<void(Index, Body)>(kernel, blocks, threads, arguments, shared_bytes,
+                                            StreamOf(device)),
         "launching a kernel");
 }
 

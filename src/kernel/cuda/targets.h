@@ -11,7 +11,7 @@ namespace mxop::cuda {
 class LabelCheck {
  public:
   struct Finding {
-    Index row;  // Negative if all are good.
+    Index row;  // -1 if there is none: all ones, as in a FirstIndex.
     double label;
   };
 
