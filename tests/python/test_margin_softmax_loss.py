@@ -181,7 +181,8 @@ def test_unchecked_bad_label_gives_nan(bad, options):
     np.testing.assert_array_equal(loss, expected)
     np.testing.assert_array_equal(np.isnan(data_grad).any(axis=1), np.isnan(expected))
     assert np.isnan(weight_grad).any()
-    assert np.isnan(run(data, weight, label, check=False, reduction="mean", **options)[0])
+    unchecked = functools.partial(mxop_ext.margin_softmax_loss, check=False, **options)
+    assert np.isnan(checks.evaluate(unchecked, [data, weight, label], reduction="mean")[0])
 
 
 def test_huge_scale_keeps_the_gradient_finite():

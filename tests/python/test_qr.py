@@ -20,10 +20,11 @@ from sizes import BATCHES, SIDES
 SEEDS = range(int(os.environ.get("MXOP_TEST_SEEDS", 1)))
 pytestmark = [pytest.mark.kernel, pytest.mark.parametrize("seed", SEEDS)]
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
-# In lanes and in blocks; tall and wide. The last is in blocks on a GPU too.
-each_shape = pytest.mark.parametrize(
-    "shape", [(9, 6, 4), (9, 4, 6), (2, 70, 50), (2, 50, 70), (2, 800, 12)], ids=str
-)
+# In lanes and in blocks; tall and wide.
+SHAPES = [(9, 6, 4), (9, 4, 6), (2, 70, 50), (2, 50, 70)]
+each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+# A GPU takes the last through its blocked algorithm, all matrices at once.
+each_batch = pytest.mark.parametrize("shape", [*SHAPES, (2, 1200, 8)], ids=str)
 
 
 def assert_factorises(a, **options):
@@ -192,7 +193,7 @@ def test_complete_tall_has_values_but_no_gradient(seed, shape):
         a.grad.wait_to_read()
 
 
-@each_shape
+@each_batch
 def test_singular_matrix_is_named_or_nan_alone(seed, shape):
     a = well_conditioned(np.random.default_rng(seed), (2, *shape)).astype("float32")
     clean = gradient(a)
@@ -205,7 +206,7 @@ def test_singular_matrix_is_named_or_nan_alone(seed, shape):
     np.testing.assert_array_equal(gradient(a, check=False), clean)
 
 
-@each_shape
+@each_batch
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_bad_value_stays_in_its_matrix(seed, shape, poison):
     a = np.triu(well_conditioned(np.random.default_rng(seed), shape))

@@ -63,9 +63,10 @@ Matrix<T> TakeRows(Arena& arena, Index rows, Index cols) {
 // A GPU keeps all that fits, whether or not a backward pass is expected. That costs it nothing, and
 // saves that pass a wait to find out.
 template <class T>
-Matrix<T> KeptProducts(const MarginSoftmaxInputs& job, const Tensor<gpu, 1, float>& words) {
-  return RowMajor(reinterpret_cast<T*>(words.dptr_), job.CentresThatFit<T>(ElementCount(words)),
-                  PaddedBatch(job.data.rows));
+Matrix<T> KeptProducts(const MarginSoftmaxInputs& job, const Tensor<gpu, 1, float>& words,
+                       bool wanted = true) {
+  return RowMajor(wanted ? reinterpret_cast<T*>(words.dptr_) : nullptr,
+                  job.CentresThatFit<T>(ElementCount(words)), PaddedBatch(job.data.rows));
 }
 
 // Not fused with a later subtraction, so that a row's top cosine minus itself is exactly zero.
@@ -174,6 +175,7 @@ __device__ T InverseLengthOfCentre(Warp warp, const StoredRows& weight, Index ce
 // The walk of a forward pass, which also measures the centres.
 template <class T>
 struct ForwardWalk {
+  // If `kept` has rows but no data, the chunks are those that it would give, and so are the bits.
   ForwardWalk(Arena& arena, const MarginSoftmaxInputs& job, Rounding rounding,
               const Matrix<T>& kept)
       : weight(job.weight),
@@ -181,7 +183,8 @@ struct ForwardWalk {
         chunks(job, kept.rows, kept.rows < weight.rows ? PaddedBatch(job.data.rows) * sizeof(T) : 0,
                Operands<T>::StagedBytes(job, rounding)),
         operands(arena, job, rounding, chunks.largest()),
-        not_kept(TakeRows<T>(arena, chunks.largest_not_kept(), PaddedBatch(job.data.rows))),
+        not_kept(TakeRows<T>(arena, kept.data ? chunks.largest_not_kept() : chunks.largest(),
+                             PaddedBatch(job.data.rows))),
         inverse_lengths(arena.Take<T>(chunks.largest())),
         to_cosine(arena.Take<T>(chunks.largest())) {}
 
@@ -195,8 +198,8 @@ struct ForwardWalk {
       all.Put(chunk.first + i, walk.inverse_lengths[i] = inverse_length);
       walk.to_cosine[i] = walk.operands.ToCosine(inverse_length);
     });
-    const Matrix<T> products =
-        chunk.is_kept ? kept.Rows(chunk.first, chunk.count) : not_kept.Rows(0, chunk.count);
+    const Matrix<T> products = chunk.is_kept && kept.data ? kept.Rows(chunk.first, chunk.count)
+                                                          : not_kept.Rows(0, chunk.count);
     operands.Multiply(device, chunk, inverse_lengths, products);
     return products;
   }

@@ -11,8 +11,7 @@ struct Scratch {
         label_check(arena),
         rows(arena.Take<RowSummary>(job.data.rows)),
         walk(arena, job, rounding,
-             job.kept_cosines.wanted() ? KeptProducts<T>(job, job.kept_cosines.tensor)
-                                       : Matrix<T>{}),
+             KeptProducts<T>(job, job.kept_cosines.tensor, job.kept_cosines.wanted())),
         tallies(arena, job.data.rows, walk.chunks.largest()) {}
 
   Targets targets;

@@ -29,7 +29,8 @@ struct Float16 {
   std::uint16_t bits;
 };
 
-// A float32, of whose mantissa 10 bits count.
+// A float32, of whose mantissa 10 bits count. NVIDIA's kernels for Ampere round it to the nearest,
+// with ties away from zero, as cvt.rna.tf32.f32 does.
 struct Tf32 {
   operator float() const {
     return std::isfinite(FloatOfBits(bits)) ? FloatOfBits((bits + 0x1000) & ~0x1fffu)
