@@ -101,6 +101,17 @@ Groups FindStacks(BatchAxes& axes, Index cols, Index copied, Index shared, const
   return {};
 }
 
+// Groups of up to `most` along the longest axis that suits, if one does.
+template <class Suits>
+Groups AlongLongest(BatchAxes& axes, Index most, const Suits& suits) {
+  const auto length = [&](const BatchAxis& axis) { return suits(axis.strides) ? axis.size : 0; };
+  const auto longest =
+      std::max_element(axes.begin(), axes.end(),
+                       [&](const auto& a, const auto& b) { return length(a) < length(b); });
+  if (longest == axes.end() || length(*longest) < 2 || most < 2) return {};
+  return {axes, static_cast<std::size_t>(longest - axes.begin()), most};
+}
+
 inline bool SharesLeft(const Offsets& strides) { return strides.left == 0; }
 
 // Lays `count` matrices, which are `stride` elements apart, side by side in `buffer`: first all of

@@ -88,11 +88,13 @@ def test_calls_for_large_matrices_do_not_grow_with_the_batch(name):
     assert few == many <= 400
 
 
+@pytest.mark.parametrize("function", [mxop_ext.solve, mxop_ext.matmul])
+@pytest.mark.parametrize("columns", [3, 60])
 @pytest.mark.parametrize("shared", [0, 1])
-def test_calls_for_a_broadcast_system_do_not_grow_with_the_batch(shared):
+def test_calls_with_a_shared_operand_do_not_grow_with_the_batch(shared, columns, function):
     def count(batch):
-        shapes = [(batch, 200, 200), (batch, 200, 3)]
+        shapes = [(batch, 200, 200), (batch, 200, columns)]
         shapes[shared] = shapes[shared][1:]
-        return calls(count_step(mxop_ext.solve, *shapes))
+        return calls(count_step(function, *shapes))
 
     assert count(20) == count(200)

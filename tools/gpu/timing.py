@@ -154,8 +154,9 @@ def _rows(library: Library, case: Case, device: str) -> Iterator[tuple[str, bool
     precisions = {"arcface": PRECISIONS, "topk": PRECISIONS[:3], "am_softmax": ("tf32",)}
     for precision in precisions.get(case.job, ("float32",)):
         node = both.node(library, precision)
-        steps = [functools.partial(both.ours, node), functools.partial(both.theirs, precision)]
-        ours, theirs = _median_seconds(steps)
+        ours, theirs = _median_seconds(
+            [functools.partial(both.ours, node), functools.partial(both.theirs, precision)]
+        )
         results = both.results(node)
         agree = _agree(results, expected, precision)
         cells = [case.title, precision, f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}"]

@@ -1,5 +1,5 @@
-#include "kernel/cuda/algebra.h"
 #include "kernel/cuda/axes.h"
+#include "kernel/cuda/blocked.h"
 #include "operator/matmul/matmul.h"
 
 namespace mxop::cuda {
@@ -40,13 +40,27 @@ void MultiplyDirectly(const ProductPlan<T>& plan, const Device& device) {
   });
 }
 
+// Makes the longest summed axis part of one product's depth, if the copies take fewer calls than a
+// product for each term.
+template <class T>
+void StackWholeAxis(ProductPlan<T>& plan) {
+  const Matrix<T> left = plan.left, right = plan.right.Transposed();
+  const auto copies = [](const Matrix<T>& matrix) {
+    return matrix.IsDenseRowMajor() ? 1 : matrix.cols;
+  };
+  if (ItemCount(plan.summed) <= copies(left) + copies(right)) return;
+  const Index most = LongestRun(
+      [&](RunArena& arena) { return arena.Take<T>((left.rows + right.rows) * left.cols); });
+  plan.in_depth = AlongLongest(plan.summed, most, [](const Offsets&) { return true; });
+}
+
 template <class T>
 void Run(const BatchedProduct<gpu, T>& job, const Device& device) {
   const ProductPlan<T>& plan = *job.plan;
   // cuBLAS takes the fastest kept axis, or else stacks of terms. The host walks the rest.
   ProductPlan<T> calls = plan;
   if (plan.kept.empty()) {
-    calls.StackInDepth();
+    StackWholeAxis(calls);
   } else {
     calls.repeated = {calls.kept, 0, plan.kept[0].size};
   }

@@ -23,17 +23,6 @@ void SolveInTeams(const System<T>& system, const BatchAxes& host_axes, const Dev
   });
 }
 
-// Groups of up to `most` along the longest axis that suits, if one does.
-template <class Suits>
-Groups AlongLongest(BatchAxes& axes, Index most, const Suits& suits) {
-  const auto length = [&](const BatchAxis& axis) { return suits(axis.strides) ? axis.size : 0; };
-  const auto longest =
-      std::max_element(axes.begin(), axes.end(),
-                       [&](const auto& a, const auto& b) { return length(a) < length(b); });
-  if (longest == axes.end() || length(*longest) < 2 || most < 2) return {};
-  return {axes, static_cast<std::size_t>(longest - axes.begin()), most};
-}
-
 // Right sides that share their factors are stacked, and the algebra takes a run of such stacks. The
 // host walks only what a broadcast leaves beyond those two axes.
 template <class T>
