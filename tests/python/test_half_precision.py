@@ -12,7 +12,7 @@ from mxnet.contrib.amp.amp import bfloat16
 import checks
 import modes
 import mxop_ext
-from records.margin_softmax_loss import RECORD, example, permitted, to_bfloat16
+from records.margin_softmax_loss import MIXED, RECORD, example, permitted, to_bfloat16
 from test_margin_softmax_loss import run
 
 PERMISSIONS = ["tf32", "float16"]
@@ -141,6 +141,51 @@ def test_float16_products_give_a_zero_centre_no_direction():
     for got, expected in zip(
         *(run(data, weight, label, precision=p) for p in ("float16", "float32"))
     ):
+        checks.assert_close(got, expected, case.gradient_epsilons)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"sample_rate": 0.5},
+        {"devices": [mx.cpu(0), mx.cpu(1)], "gradient_samples": 4, "label_smoothing": 0.1},
+        {"devices": [mx.cpu(0), mx.cpu(1)], "sample_rate": 0.5, "sub_centers": 2},
+    ],
+    ids=["whole", "sampled", "split-and-drawn", "split-and-sampled"],
+)
+@pytest.mark.parametrize("head", ["AdaFace", "CurricularFace"])
+def test_float16_products_beside_a_heads_other_features(head, layout):
+    """As under AMP: float16 embeddings and a loss scale."""
+    case = permitted(
+        "float16", 8, 16, 40, MIXED, spread=2, sub_centers=layout.get("sub_centers", 1)
+    )
+    data, weight, label = RECORD.inputs(case, "float32")
+
+    def step(precision):
+        mx.random.seed(1)
+        block = getattr(mxop_ext.gluon, head)(
+            40, in_units=16, precision=precision, check=False, **layout
+        )
+        block.initialize()
+        block.set_centres(weight)
+        block.hybridize()
+        embeddings = modes.to_nd(data)
+        embeddings.attach_grad()
+        with mx.autograd.record():
+            loss = (
+                block([embeddings], [modes.to_nd(label)])[0]
+                if "devices" in layout
+                else block(embeddings, modes.to_nd(label))
+            )
+            scaled = 64 * loss
+        scaled.backward()
+        centres = np.concatenate([shard.grad().asnumpy() for shard in block.weights])
+        return loss.asnumpy(), embeddings.grad.asnumpy(), centres
+
+    for got, expected in zip(step("float16"), step("float32")):
+        assert np.abs(expected).max() > 0
         checks.assert_close(got, expected, case.gradient_epsilons)
 
 
