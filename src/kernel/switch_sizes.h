@@ -55,7 +55,7 @@ inline constexpr Index kTreeAspect = 16;
 inline constexpr Index kLargestUnhalved = 16;
 
 // On a GPU, matrices above these sides go through blocked algorithms, and not to a team each.
-inline constexpr Index kQrInTeams = 96, kQrGradientInTeams = 48;
+inline constexpr Index kQrInTeams = 96, kQrGradientInTeams = 96;
 inline constexpr Index kLuInTeams = 96, kSolveInTeams = 96;
 // Products above this side go to cuBLAS, if a call has this many multiply-adds.
 inline constexpr Index kLargestWithoutBlas = 8, kWorthABlasCall = 1 << 17;

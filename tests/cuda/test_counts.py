@@ -46,12 +46,15 @@ def count_loss(batch, classes=85_742, function=mxop_ext.margin_softmax_loss, **o
     return count_step(step, (batch, 512), (classes, 512))
 
 
-@pytest.mark.parametrize("batch", [128, 512])
-def test_rounding_takes_no_call_of_its_own(batch):
-    exact = count_loss(batch)
-    assert calls(exact) <= 40
+@pytest.mark.parametrize(
+    ("batch", "classes", "most"), [(128, 85_742, 23), (512, 85_742, 35), (512, 200_000, 90)]
+)
+def test_rounding_takes_no_call_of_its_own(batch, classes, most):
+    """The last has more cosines than are kept."""
+    exact = count_loss(batch, classes)
+    assert calls(exact) <= most
     for precision in ("tf32", "float16", "bfloat16"):
-        counts = count_loss(batch, precision=precision)
+        counts = count_loss(batch, classes, precision=precision)
         assert calls(counts) == calls(exact)
         assert counts["tensor_core_products"] == counts["products"]
 

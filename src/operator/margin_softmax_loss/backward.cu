@@ -1,6 +1,6 @@
 // For each chunk, one kernel turns its products into G, the gradients of those products. cuBLAS
 // then sums G W over the centres for the data, and G U over the samples for the weight. A last
-// kernel adds the weight's radial part and its targets.
+// kernel adds the weight's radial part and its targets, and stages the next chunk.
 //
 // At scale 64, G's elements span far more than float16 does. So each of the two products then gets
 // a copy of its own, in which each sum's largest terms are near kLargeTerm: one is scaled sample by
@@ -24,10 +24,7 @@ struct Scratch {
             !job.weight_grad.wanted() ||
             !(job.weight_grad.is_narrow() || (job.weight_grad.adds() && rounding.needs_scaling()))),
         kept(KeptProducts<T>(job, job.kept_cosines)),
-        chunks(job, kept.rows,
-               ((rounding.is_narrow() && kept.rows < job.weight.rows ? 2 : 1) * padded +
-                (in_place ? 0 : job.weight.cols)) *
-                   sizeof(T),
+        chunks(job, kept.rows, (padded + (in_place ? 0 : job.weight.cols)) * sizeof(T),
                Operands<T>::StagedBytes(job, rounding)),
         targets(arena, padded, job.weight_grad.wanted() ? job.classes() : 0),
         factors(arena, padded),
@@ -64,6 +61,19 @@ struct Scratch {
   T* radial;  // sum_n g_n c_n, for one chunk.
 };
 
+// How many of a chunk's centres there are to stage.
+template <class T>
+MXOP_SHARED Index ToStage(const Scratch<T>& scratch, const Chunk& chunk) {
+  return scratch.operands.stages() ? chunk.count : 0;
+}
+
+template <class T>
+__device__ void Stage(Warp warp, const MarginSoftmaxBackward<gpu, T>& job,
+                      const Scratch<T>& scratch, const Chunk& chunk, Index i) {
+  if (i >= ToStage(scratch, chunk)) return;
+  scratch.operands.Stage(warp, chunk, i, job.inverse_lengths.dptr_[chunk.first + i]);
+}
+
 template <class T>
 __device__ bool Draws(const MarginSoftmaxBackward<gpu, T>& job) {
   return job.seed && static_cast<Pairs>(job.kept_centres.dptr_[1]) == Pairs::kDrawn;
@@ -78,12 +88,17 @@ __device__ T BoundOfGradients(const RowFactors<T>& rows, Index n, T floor, T smo
   return slope * (others + std::fabs(rows.uniform[n]) * std::fmax(smoothing_floor, T{1}));
 }
 
+// It also stages the first chunk.
 template <class T>
 void StartRows(const MarginSoftmaxBackward<gpu, T>& job, const Scratch<T>& scratch,
                const Device& device) {
   const T smoothing_floor = job.options.smoothing_floor();
   scratch.targets.Reset(device);
-  ForEach<Warp>(device, scratch.padded, [=] __device__(Warp warp, Index n) {
+  const Chunk first = scratch.chunks.First();
+  const Index items = std::max(scratch.padded, ToStage(scratch, first));
+  ForEach<Warp>(device, items, [=] __device__(Warp warp, Index n) {
+    Stage(warp, job, scratch, first, n);
+    if (n >= scratch.padded) return;
     const bool counts = job.Counts(n), draws = Draws(job);
     scratch.operands.PutDirection(warp, n, counts, counts ? job.Summary(n).inverse_length : 0);
     if (warp.rank() != 0) return;
@@ -147,8 +162,7 @@ void Differentiate(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chunk,
   const T smoothing_floor = job.options.smoothing_floor();
   ForEach<Warp>(device, chunk.count, [=] __device__(Warp warp, Index i) {
     const int centre = static_cast<int>(chunk.first + i);
-    const T inverse_length = job.inverse_lengths.dptr_[centre];
-    const T to_cosine = scratch.operands.ToCosine(inverse_length);
+    const T to_cosine = scratch.operands.ToCosine(job.inverse_lengths.dptr_[centre]);
     const bool draws = !kPlain && Draws(job);
     const CentreGradients<kPlain, T> gradients{
         scratch.factors, scratch.targets.data(),
@@ -170,8 +184,6 @@ void Differentiate(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chunk,
     });
     radial = Sum(warp, radial);
     if (warp.rank() == 0) scratch.radial[i] = radial;
-    if (chunk.is_kept && job.data_grad.wanted())
-      scratch.operands.Stage(warp, chunk, i, inverse_length);
     if (!scratch.scales() || !job.weight_grad.wanted()) return;
     const T size = PowerOfTwoBelow(Max(warp, largest)), centre_scale = 1 / size;
     if (warp.rank() == 0) scratch.centre_sizes[i] = size;
@@ -198,34 +210,43 @@ __device__ void AddTargets(Warp warp, const MarginSoftmaxBackward<gpu, T>& job,
 }
 
 template <class T>
-void FinishWeightGrad(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chunk,
-                      const Scratch<T>& scratch, const Device& device) {
-  const Matrix<T> all_sums = scratch.WeightSums(chunk);
+__device__ void FinishWeightGrad(Warp warp, const MarginSoftmaxBackward<gpu, T>& job,
+                                 const Scratch<T>& scratch, const Chunk& chunk, Index i) {
+  const int centre = static_cast<int>(chunk.first + i);
+  const int own_class = centre / static_cast<int>(job.options.sub_centers);
+  const bool is_target = scratch.targets.HasRows(own_class);
+  // Each factor by itself, since their product can leave T's range where the result does not.
+  const T inverse_length = job.inverse_lengths.dptr_[centre];
+  const T amount = -scratch.radial[i] * inverse_length;
+  const T size = scratch.scales() ? scratch.centre_sizes[i] : 1;
+  const T staged_by = scratch.operands.Scale(inverse_length);
+  T* const sums = scratch.WeightSums(chunk).Row(i);
   StoredRows weight_grad = job.weight_grad;
   if (scratch.in_place) weight_grad.request = Request::kWrite;  // cuBLAS has done any adding.
-  ForEach<Warp>(device, chunk.count, [=] __device__(Warp warp, Index i) {
-    const int centre = static_cast<int>(chunk.first + i);
-    const int own_class = centre / static_cast<int>(job.options.sub_centers);
-    const bool is_target = scratch.targets.HasRows(own_class);
-    // Each factor by itself, since their product can leave T's range where the result does not.
-    const T inverse_length = job.inverse_lengths.dptr_[centre];
-    const T amount = -scratch.radial[i] * inverse_length;
-    const T size = scratch.scales() ? scratch.centre_sizes[i] : 1;
-    const T staged_by = scratch.operands.Scale(inverse_length);
-    T* const sums = all_sums.Row(i);
-    SpreadPacks<T>(warp, all_sums.cols, [&](Index first, Index count) {
-      const Pack<T> v = Load<T>(job.weight, centre, first) * inverse_length;
-      Pack<T> grad = Load(sums + first, count);
-      if (scratch.scales()) grad = grad * T{1 / kLargeTerm} * size * staged_by;
-      for (int k = 0; k < Pack<T>::kSize; ++k) grad[k] += amount * v[k];
-      is_target ? Store(sums + first, grad, count) : Put(weight_grad, centre, first, grad);
-    });
-    if (!is_target) return;
-    warp.Sync();
-    AddTargets(warp, job, scratch, centre, own_class, sums);
-    if (scratch.in_place) return;
-    Spread(warp, 0, all_sums.cols, [&](Index k) { weight_grad.Put(centre, k, sums[k]); });
+  SpreadPacks<T>(warp, job.weight.cols, [&](Index first, Index count) {
+    const Pack<T> v = Load<T>(job.weight, centre, first) * inverse_length;
+    Pack<T> grad = Load(sums + first, count);
+    if (scratch.scales()) grad = grad * T{1 / kLargeTerm} * size * staged_by;
+    for (int k = 0; k < Pack<T>::kSize; ++k) grad[k] += amount * v[k];
+    is_target ? Store(sums + first, grad, count) : Put(weight_grad, centre, first, grad);
   });
+  if (!is_target) return;
+  warp.Sync();
+  AddTargets(warp, job, scratch, centre, own_class, sums);
+  if (scratch.in_place) return;
+  Spread(warp, 0, job.weight.cols, [&](Index k) { weight_grad.Put(centre, k, sums[k]); });
+}
+
+template <class T>
+void FinishChunk(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chunk,
+                 const Scratch<T>& scratch, const Device& device) {
+  const Chunk next = scratch.chunks.After(chunk);
+  const Index to_finish = job.weight_grad.wanted() ? chunk.count : 0;
+  ForEach<Warp>(device, std::max(to_finish, ToStage(scratch, next)),
+                [=] __device__(Warp warp, Index i) {
+                  if (i < to_finish) FinishWeightGrad(warp, job, scratch, chunk, i);
+                  Stage(warp, job, scratch, next, i);
+                });
 }
 
 template <class T>
@@ -258,13 +279,8 @@ template <class T>
 Matrix<T> ProductsOf(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chunk,
                      const Scratch<T>& scratch, const Device& device) {
   if (chunk.is_kept) return scratch.kept.Rows(chunk.first, chunk.count);
-  const Operands<T> operands = scratch.operands;
-  const T* const inverse_lengths = job.inverse_lengths.dptr_ + chunk.first;
-  ForEach<Warp>(device, operands.stages() ? chunk.count : 0, [=] __device__(Warp warp, Index i) {
-    operands.Stage(warp, chunk, i, inverse_lengths[i]);
-  });
   const Matrix<T> products = scratch.not_kept.Rows(0, chunk.count);
-  operands.Multiply(device, chunk, inverse_lengths, products);
+  scratch.operands.Multiply(device, chunk, job.inverse_lengths.dptr_ + chunk.first, products);
   return products;
 }
 
@@ -292,8 +308,8 @@ void Run(const MarginSoftmaxBackward<gpu, T>& job, const Device& device) {
       Gemm(device, scratch.grads_for_weight.Corner(chunk.count, scratch.padded),
            scratch.operands.Directions(scratch.padded), scratch.WeightSums(chunk),
            Update<T>::AddIf(scratch.in_place && job.weight_grad.adds()));
-      FinishWeightGrad(job, chunk, scratch, device);
     }
+    FinishChunk(job, chunk, scratch, device);
   });
   if (job.data_grad.wanted()) FinishDataGrad(job, scratch, device);
 }

@@ -4,7 +4,7 @@
 // products divide them by the weights' lengths on the way, so the kept array holds products rather
 // than cosines. It is laid out centre by centre, as on the CPU.
 //
-// Weights that must be widened or rounded are "staged": copied by a kernel that reads them anyway.
+// Weights that must be widened or rounded are "staged": copied by a kernel that runs anyway.
 // For float16, that copy is multiplied by a power of two which brings its length near 1.
 #pragma once
 
@@ -25,7 +25,9 @@ class Chunks {
   // 16-bit copy is always counted, so that all precisions take the same number of chunks.
   Chunks(const MarginSoftmaxInputs& job, Index kept, Index centre_bytes, Index staged_bytes)
       : each_(job.options.sub_centers), kept_(kept / each_), all_(job.classes()) {
-    constexpr Index kChunkBytes = 48 << 20;  // Of the 64 MiB that kKeptCosineBytes leaves.
+    // Of the 64 MiB that kKeptCosineBytes leaves. 16-bit gradients of products that were not kept
+    // come on top.
+    constexpr Index kChunkBytes = 48 << 20;
     const Index bytes = centre_bytes + std::max<Index>(staged_bytes, 2) * job.weight.cols;
     most_ = std::max<Index>(1, kChunkBytes / (std::max<Index>(bytes, 1) * each_));
   }
@@ -33,15 +35,19 @@ class Chunks {
   Index largest() const { return each_ * std::max(EvenSize(kept_), EvenSize(all_ - kept_)); }
   Index largest_not_kept() const { return each_ * EvenSize(all_ - kept_); }
 
+  // After the last comes one without centres.
+  Chunk After(const Chunk& chunk) const {
+    const Index first = (chunk.first + chunk.count) / each_;
+    const bool is_kept = first < kept_;
+    const Index count = is_kept ? std::min(EvenSize(kept_), kept_ - first)
+                                : std::min(EvenSize(all_ - kept_), all_ - first);
+    return {first * each_, count * each_, is_kept};
+  }
+  Chunk First() const { return After({}); }
+
   template <class Body>
   void ForEach(const Body& body) const {
-    for (Index first = 0; first < all_;) {
-      const bool is_kept = first < kept_;
-      const Index count = is_kept ? std::min(EvenSize(kept_), kept_ - first)
-                                  : std::min(EvenSize(all_ - kept_), all_ - first);
-      body(Chunk{first * each_, count * each_, is_kept});
-      first += count;
-    }
+    for (Chunk chunk = First(); chunk.count > 0; chunk = After(chunk)) body(chunk);
   }
 
  private:
