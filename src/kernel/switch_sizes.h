@@ -54,9 +54,9 @@ inline constexpr Index kTreeAspect = 16;
 // LU and triangular solves halve a matrix until it is this small.
 inline constexpr Index kLargestUnhalved = 16;
 
-// On a GPU, matrices above these sides go through blocked algorithms, and not to a team each.
-inline constexpr Index kQrInTeams = 96, kQrGradientInTeams = 96;
-inline constexpr Index kLuInTeams = 96, kSolveInTeams = 96;
+// On a GPU, matrices above this side go through blocked algorithms, and not to a team each. Up to
+// it, a square float32 QR fits into the shared memory of a V100.
+inline constexpr Index kLargestInTeams = 96;
 // Products above this side go to cuBLAS, if a call has this many multiply-adds.
 inline constexpr Index kLargestWithoutBlas = 8, kWorthABlasCall = 1 << 17;
 // The same for the two products of an inverse's gradient.

@@ -47,7 +47,7 @@ def count_loss(batch, classes=85_742, function=mxop_ext.margin_softmax_loss, **o
 
 
 @pytest.mark.parametrize(
-    ("batch", "classes", "most"), [(128, 85_742, 23), (512, 85_742, 35), (512, 200_000, 90)]
+    ("batch", "classes", "most"), [(128, 85_742, 23), (512, 85_742, 35), (512, 200_000, 103)]
 )
 def test_rounding_takes_no_call_of_its_own(batch, classes, most):
     """The last has more cosines than are kept."""

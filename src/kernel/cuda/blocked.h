@@ -3,11 +3,13 @@
 #pragma once
 
 #include "kernel/cuda/algebra.h"
+#include "kernel/switch_sizes.h"
 
 namespace mxop::cuda {
 
-// Whether the matrix has more elements than a square one of that side.
-inline bool IsAbove(Index side, Index rows, Index cols) { return rows * cols > side * side; }
+inline bool IsTooLargeForTeams(Index rows, Index cols) {
+  return rows * cols > kLargestInTeams * kLargestInTeams;
+}
 
 // Cuts scratch memory for a run of `count` matrices. What it returns is the first one's, and the
 // others' follow.
@@ -65,15 +67,14 @@ auto InRuns(const Device& device, Index matrices, const Layout& layout, const Bo
   return scratch;
 }
 
-using PanelTeam = BlockOf<512>;
-inline constexpr int kWidestPanel = 32;
-
 // A panel is a few columns, which one block factorises by itself. It is made narrower if it then
 // fits into shared memory.
 struct Panels {
+  static constexpr Index kWidest = 32;
+
   // For `cols` columns of this length.
   Panels(const Device& device, Index length, Index cols, Index element_bytes)
-      : width(std::clamp<Index>(cols, 1, +kWidestPanel)) {
+      : width(std::clamp<Index>(cols, 1, +kWidest)) {
     constexpr Index kNarrowest = 8, kAligned = 4;
     const Index most = MostSharedBytes(device);
     const Index column_bytes = (length + 1) * element_bytes;
@@ -86,12 +87,12 @@ struct Panels {
   // Calls body(team, item) for each matrix of the algebra.
   template <class T, class Body>
   void ForEach(const DeviceAlgebra<T>& algebra, Body body) const {
-    cuda::ForEach<PanelTeam>(algebra.device, algebra.count,
-                             [=] __device__(PanelTeam team, Index item) {
-                               body(team, item);
-                               team.Sync();  // Before the next matrix takes over the shared memory.
-                             },
-                             {1, kMostBlocks, shared_bytes});
+    cuda::ForEach<Block>(algebra.device, algebra.count,
+                         [=] __device__(Block team, Index item) {
+                           body(team, item);
+                           team.Sync();  // Before the next matrix takes over the shared memory.
+                         },
+                         {1, kMostBlocks, shared_bytes});
   }
 
   // Where to work on a panel that lies at `home`.

@@ -10,11 +10,8 @@ namespace mxop::cuda {
 // Far more than any GPU runs at once, and within the limit of every grid.
 inline constexpr Index kMostBlocks = 65535;
 
-template <class Team>
-inline constexpr int kThreadsInBlock = Team::kSize > Block::kSize ? Team::kSize : Block::kSize;
-
 template <class Team, class Body>
-__global__ void __launch_bounds__(kThreadsInBlock<Team>) TeamLoop(Index items, Body body) {
+__global__ void __launch_bounds__(Block::kSize) TeamLoop(Index items, Body body) {
   const Index teams_in_block = blockDim.x / Team::kSize;
   const Index first = blockIdx.x * teams_in_block + threadIdx.x / Team::kSize;
   for (Index item = first; item < items; item += gridDim.x * teams_in_block) body(Team(), item);
@@ -34,7 +31,7 @@ struct Grid {
 // Calls body(team, item) for each item in [0, items).
 template <class Team, class Body>
 void ForEach(const Device& device, Index items, Body body,
-             Grid grid = {kThreadsInBlock<Team> / Team::kSize}) {
+             Grid grid = {Block::kSize / Team::kSize}) {
   if (items == 0) return;
   const dim3 blocks(
       static_cast<unsigned>(std::min(CeilDiv(items, grid.teams_in_block), grid.most_blocks)));

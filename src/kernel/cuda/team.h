@@ -98,10 +98,9 @@ struct Warp {
   }
 };
 
-template <int kThreads>
-struct BlockOf {
+struct Block {
   using Part = Warp;
-  static constexpr int kSize = kThreads;
+  static constexpr int kSize = 256;
 
   __device__ int rank() const { return threadIdx.x; }
   __device__ void Sync() const { __syncthreads(); }
@@ -117,7 +116,6 @@ struct BlockOf {
     return value;
   }
 };
-using Block = BlockOf<256>;
 
 template <class Team, class T>
 __device__ T Sum(const Team& team, T value) {

@@ -130,12 +130,12 @@ struct Blocked {
 template <class T>
 void EliminatePanel(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, bool inverts,
                     Index first_item, Index first, Index width) {
-  blocked.panels.ForEach(algebra, [=] __device__(PanelTeam team, Index item) {
+  blocked.panels.ForEach(algebra, [=] __device__(Block team, Index item) {
     const Elimination<T> whole = blocked.whole.Item(item);
     Elimination<T> panel = blocked.panel.Item(item);
     const Matrix<T> home = whole.a.Cols(first, width), steps = panel.a.Cols(0, width);
     panel.a = blocked.panels.Place(steps);
-    TeamAlgebra<PanelTeam, T>().Copy(home, panel.a);
+    TeamAlgebra<Block, T>().Copy(home, panel.a);
     const bool regular = panel.Run(team, inverts, first);
     if (team.rank() == 0 && (first == 0 || !regular)) blocked.is_regular[item] = regular;
     if (team.rank() == 0 && !regular) blocked.singular.Report(first_item + item);
@@ -230,8 +230,9 @@ template <class T>
 void Run(const Eliminate<gpu, T>& job, const Device& device) {
   *job.first_singular = kNoIndex;
   if (ElementCount(job.a) == 0) return;
-  *job.first_singular =
-      job.a.size(1) > kLuInTeams ? EliminateInBlocks(job, device) : EliminateInTeams(job, device);
+  *job.first_singular = IsTooLargeForTeams(job.a.size(1), job.a.size(2))
+                            ? EliminateInBlocks(job, device)
+                            : EliminateInTeams(job, device);
 }
 
 MXOP_ON_EITHER_SIDE

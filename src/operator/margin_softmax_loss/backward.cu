@@ -82,7 +82,7 @@ __device__ bool Draws(const MarginSoftmaxBackward<gpu, T>& job) {
 // No g of the row is larger. A term is at most 1, or its floor if it is drawn.
 template <class T>
 __device__ T BoundOfGradients(const RowFactors<T>& rows, Index n, T floor, T smoothing_floor) {
-  const T slope = rows.hard_above[n] < 1 ? std::fabs(rows.hard_shift[n]) + 2 : 1;
+  const T slope = rows.hard_above[n] < T{kAboveAllCosines} ? std::fabs(rows.hard_shift[n]) + 2 : 1;
   // The floor is infinite only where there is no gradient.
   const T others = rows.others[n] == 0 ? 0 : std::fabs(rows.others[n]) * std::fmax(floor, T{1});
   return slope * (others + std::fabs(rows.uniform[n]) * std::fmax(smoothing_floor, T{1}));

@@ -40,7 +40,7 @@ void Run(const QrBackward<gpu, T>& job, const Device& device) {
   *job.first_singular = job.check ? FindSingular(job.r, device) : kNoIndex;
   if (*job.first_singular != kNoIndex || ElementCount(job.a_grad.tensor) == 0) return;
 
-  if (IsAbove(kQrGradientInTeams, m, n)) {
+  if (IsTooLargeForTeams(m, n)) {
     InRuns<T>(
         device, matrices, [&](RunArena& arena) { return QrGradientScratch<T>(arena, m, n); },
         [&](const auto& algebra, Index first, const auto& scratch) {

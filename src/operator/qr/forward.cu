@@ -201,10 +201,10 @@ void FactorisePanel(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, 
   const Index width = blocked.Width(first);
   const Matrix<T> v = blocked.PanelV(first), t = blocked.PanelT(first),
                   gram = blocked.dots.Block(0, 0, width, width);
-  panels.ForEach(algebra, [=] __device__(PanelTeam team, Index item) {
+  panels.ForEach(algebra, [=] __device__(Block team, Index item) {
     const Matrix<T> home = work.columns.Item(item).Block(first, first, width, v.cols);
     const Householder<T> panel = work.Item(item).Panel(first, panels.Place(home));
-    TeamAlgebra<PanelTeam, T>().Copy(home, panel.columns);
+    TeamAlgebra<Block, T>().Copy(home, panel.columns);
     panel.Factorise(team);
     SpreadMatrix(team, width, v.cols, [&](Index j, Index i) {
       v.Item(item)(j, i) = panel.Direction(j, i);
@@ -247,7 +247,7 @@ void FactoriseRun(const DeviceAlgebra<T>& algebra, const QrForward<gpu, T>& job,
     work.Item(j / n).NormaliseColumn(team, j % n);
   };
   if (work.columns.cols > kLongestSum<Warp>) {
-    ForEach<PanelTeam>(algebra.device, algebra.count * n, normalise);
+    ForEach<Block>(algebra.device, algebra.count * n, normalise);
   } else {
     ForEach<Warp>(algebra.device, algebra.count * n, normalise);
   }
@@ -278,7 +278,7 @@ void Run(const QrForward<gpu, T>& job, const Device& device) {
   const Index matrices = job.a.size(0), m = job.m(), n = job.n(), q_cols = job.q.tensor.size(2);
   if (matrices == 0 || m == 0) return;
   // A complete Q may be larger than A.
-  if (!IsAbove(kQrInTeams, m, std::max(n, q_cols))) return FactoriseInTeams(job, device);
+  if (!IsTooLargeForTeams(m, std::max(n, q_cols))) return FactoriseInTeams(job, device);
   const Panels panels(device, m, std::min(m, n), sizeof(T));
   InRuns<T>(
       device, matrices, [&](RunArena& arena) { return Blocked<T>(arena, panels, m, n, q_cols); },

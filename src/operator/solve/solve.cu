@@ -8,12 +8,15 @@ namespace {
 
 template <class T>
 void SolveInTeams(const System<T>& system, const BatchAxes& host_axes, const Device& device) {
+  // A step of a substitution has only the right sides to share out, however wide the factors are.
+  constexpr Index kWidestThatCounts = 16;
+  const Index cols = std::max(std::min(system.second.cols, +kWidestThatCounts), system.k);
   const auto scratch = CarveWorkspace(device, [&](Arena& arena) {
     TeamArena<T> measure;
     SystemScratch<T>(measure, system.m, system.n, system.k);
     return std::pair{Axes(arena, host_axes),
                      TeamPlan<T>(arena, device, ItemCount(host_axes), std::max(system.m, system.n),
-                                 std::max(system.second.cols, system.k), measure)};
+                                 cols, measure)};
   });
   const Axes axes = scratch.first;
   axes.Upload(device, host_axes);
@@ -47,7 +50,7 @@ template <class T>
 void Run(const SolveSystems<gpu, T>& job, const Device& device) {
   const System<T>& system = job.system;
   const bool is_large =
-      IsAbove(kSolveInTeams, std::max(system.m, system.n), std::max(system.second.cols, system.k));
+      IsTooLargeForTeams(std::max(system.m, system.n), std::max(system.second.cols, system.k));
   is_large ? SolveInBlocks(system, *job.axes, device) : SolveInTeams(system, *job.axes, device);
 }
 
