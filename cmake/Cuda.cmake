@@ -11,8 +11,9 @@ if(MXOP_CUDA_EMULATOR)
   target_link_libraries(mxop_cuda PUBLIC mxop_options mxop_emulator)
   target_precompile_headers(mxop_cuda PRIVATE ${MXOP_COMMON_HEADERS})
   if(MXOP_SANITIZE)
-    # A GPU faults on a misaligned access, where the CPU would not.
-    target_compile_options(mxop_device_code INTERFACE -fsanitize=alignment)
+    # A GPU faults on a misaligned access, where the CPU would not. -O1 saves the tests twice the time
+    # that it costs the build.
+    target_compile_options(mxop_device_code INTERFACE -fsanitize=alignment -O1)
   elseif(MXOP_SANITIZE_THREADS)
     target_compile_options(mxop_device_code INTERFACE -fsanitize=thread -Og -g1)
   else()

@@ -2,6 +2,8 @@
 // instrumented.
 #include <deque>
 
+#include <numeric>
+
 #include "cublas_v2.h"
 
 cublasStatus_t cublasCreate(cublasHandle_t* handle) {
@@ -19,9 +21,9 @@ void MultiplyRowsByColumns(const double* rows, const double* columns, long long 
                            long long k, double* sums) {
   for (long long j = 0; j < n; ++j) {
     for (long long i = 0; i < m; ++i) {
-      double sum = 0;
-      for (long long l = 0; l < k; ++l) sum += rows[i * k + l] * columns[j * k + l];
-      sums[i + j * m] = sum;
+      // Unlike a plain loop, this may have several additions under way.
+      sums[i + j * m] =
+          std::transform_reduce(rows + i * k, rows + (i + 1) * k, columns + j * k, 0.0);
     }
   }
 }
