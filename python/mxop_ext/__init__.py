@@ -11,11 +11,12 @@ Example:
     42.047
 """
 
-from . import _library, distributed, gluon
+from . import _library, data, distributed, gluon
 from ._checkpoint.load import Checkpoint, load_checkpoint
 from ._checkpoint.save import save_checkpoint
 from ._library import RuntimeInfo, library_path, runtime_info
 from ._mpi.errors import CheckpointError
+from ._onnx.patch import patch_onnx
 from .clipping import clip_global_norm
 from .linalg import batch_l2_norm_squared, inv, lstsq, matmul, patch_np_linalg, qr, solve
 from .margin import am_softmax, l_softmax, margin_softmax_loss
@@ -31,6 +32,7 @@ __all__ = [
     "am_softmax",
     "batch_l2_norm_squared",
     "clip_global_norm",
+    "data",
     "distributed",
     "gluon",
     "inv",
@@ -41,6 +43,7 @@ __all__ = [
     "margin_softmax_loss",
     "matmul",
     "patch_np_linalg",
+    "patch_onnx",
     "patch_second_order",
     "qr",
     "runtime_info",

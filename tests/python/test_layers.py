@@ -55,6 +55,28 @@ def test_orthogonal_dense_options(hybridize, numpy_mode):
     checks.assert_close(got, np.maximum(x @ q, 0), 64)
 
 
+@pytest.mark.parametrize("numpy_mode", [False, True])
+@pytest.mark.parametrize(
+    ("units", "options"),
+    [
+        (4, {"in_units": 15, "bias_initializer": "ones"}),
+        (7, {"in_units": 5, "activation": "softsign", "use_bias": False, "flatten": False}),
+    ],
+)
+def test_to_dense_is_an_independent_plain_layer(units, options, numpy_mode):
+    x = np.random.default_rng(0).standard_normal((2, 3, 5))
+    with mx.util.np_shape(numpy_mode), mx.util.np_array(numpy_mode):
+        layer = OrthogonalDense(units, **options)
+        layer.initialize(ctx=[mx.cpu(1), mx.cpu(2)])
+        layer.cast("float64")
+        data = (mx.np.array if numpy_mode else mx.nd.array)(x, dtype="float64", ctx=mx.cpu(2))
+        with mx.autograd.record():
+            expected, dense = layer(data).asnumpy(), layer.to_dense()
+        layer.weight.data(mx.cpu(2))[:] = 0
+        assert type(dense) is mx.gluon.nn.Dense
+        checks.assert_close(dense(data).asnumpy(), expected, 64)
+
+
 @pytest.mark.parametrize(("units", "in_units"), [(2, 4), (4, 2)])
 def test_gradient_penalty_through_orthogonal_dense(units, in_units):
     rng = np.random.default_rng(0)

@@ -1,1 +1,1 @@
-"""Checkpoints. docs/checkpoints.md says what they hold, and specifies their files."""
+"""Checkpoints. docs/checkpoints.md says what they hold, and checkpoint-format.md how."""

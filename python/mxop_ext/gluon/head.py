@@ -319,7 +319,9 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         centres = self._centres
         take_over_overflow_test(centres.shards[0].weight._trainer)
         if isinstance(data, mx.sym.Symbol):
-            self._trace("scale", "margin", possible=centres.sample_rate == 1)
+            self._trace(
+                "scale", "margin", possible=centres.sample_rate == 1 and not centres.is_split
+            )
             if label is None:  # As MXNet makes one for an operator.
                 label = of_kind(mx.sym.var(f"{self.prefix}fwd_label"), data)
         elif not self._runs_as_graph or not centres.suit_one_graph_now:
@@ -337,9 +339,9 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
                 check_sample_weight(centres.owner, sample_weight, len(data), data.dtype)
         return super().forward(data, label, sample_weight)
 
-    def _trace(self, *settings: str, possible: bool = True) -> None:
+    def _trace(self, *settings: str, possible: bool) -> None:
         """Notes that the settings go into someone else's graph."""
-        if self._centres.is_split or not possible:
+        if not possible:
             raise TypeError(
                 f"{self._centres.owner}: with sample_rate, devices or comm, a head takes arrays "
                 "and no symbols. Hybridize the backbone, and not a block around both"
@@ -478,13 +480,29 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             (4, 10)
         """
         centres, scale = self._centres, self._options["scale"]
-        if centres.is_split and not isinstance(data, mx.sym.Symbol):
+        if centres.is_split and isinstance(data, mx.sym.Symbol):
+            return self._logits_of_shards(data)
+        if centres.is_split:
             stage, same = f"logits of head {self._tag}", {"scale": float(scale)}
             whole = WholeBatch(centres, stage, data, check=lambda: same)
             return whole.as_given(whole.deal(_over_shards.logits(centres, whole, scale)))
         F, weight = self._whole_weight(data, "scale")
         rows, each = data.as_nd_ndarray(), centres.sub_centers
         return of_kind(scaled_cosines(F, rows, weight, self.weight, scale, each), data)
+
+    def _logits_of_shards(self, data: mx.sym.Symbol) -> mx.sym.Symbol:
+        centres, scale, rows = self._centres, self._options["scale"], data.as_nd_ndarray()
+        if centres.exchange.size > 1:
+            raise TypeError(
+                f"{centres.owner}: a graph of the logits needs all classes in one process. Load "
+                "the head's checkpoint into one without comm, and export that"
+            )
+        self._trace("scale", possible=True)
+        parts = [
+            scaled_cosines(mx.sym, rows, w.var().as_nd_ndarray(), w, scale, centres.sub_centers)
+            for w in centres.weights
+        ]
+        return of_kind(mx.sym.concat(*parts, dim=1), data)
 
     def topk(self, data: Any, k: int = 1) -> tuple[Any, Any]:
         """Returns each row's `k` highest cosines, in descending order, and their classes.
@@ -529,7 +547,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
     def _whole_weight(self, data: Any, *settings: str) -> tuple[Any, Any]:
         """Returns F and the weight, for a result that depends on the settings."""
         if isinstance(data, mx.sym.Symbol):
-            self._trace(*settings)
+            self._trace(*settings, possible=not self._centres.is_split)
             return mx.sym, self.weight.var().as_nd_ndarray()
         if not isinstance(data, mx.nd.NDArray):
             got = f"{type(data).__module__}.{type(data).__name__}"

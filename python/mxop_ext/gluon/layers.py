@@ -82,6 +82,33 @@ class OrthogonalDense(mx.gluon.HybridBlock):
         """Returns the weight that the layer applies, of shape (units, in_units)."""
         return self._orthonormalise(self.weight.data(ctx))
 
+    def to_dense(self) -> mx.gluon.nn.Dense:
+        """Returns a plain layer that computes the same, with a copy of the present values.
+
+        It needs no QR, so it is faster, loads without the plugin and exports to ONNX.
+
+        Example:
+            >>> layer = mxop_ext.gluon.OrthogonalDense(2, in_units=5)
+            >>> layer.initialize()
+            >>> layer.to_dense()
+            Dense(5 -> 2, linear)
+        """
+        dense = mx.gluon.nn.Dense(
+            self._units,
+            activation=self._activation,
+            use_bias=hasattr(self, "bias"),
+            flatten=self._flatten,
+            dtype=self.weight.dtype,
+            in_units=self._in_units,
+        )
+        contexts = self.weight.list_ctx()
+        dense.initialize(mx.init.Zero(), contexts)
+        with mx.autograd.pause():
+            dense.weight.set_data(self.orthonormal_weight(contexts[0]))
+            if dense.bias is not None:
+                dense.bias.set_data(self.bias.data(contexts[0]))
+        return dense
+
     def hybrid_forward(self, F: Any, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """Returns ``activation(x @ orthonormal_weight().T + bias)``."""
         # Without patch_second_order, FullyConnected's second derivative is wrong, and

@@ -1,0 +1,82 @@
+"""What both kinds of data set share: their items, and the skipping of damaged images."""
+
+from __future__ import annotations
+
+import mmap
+import operator
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ..gluon._checks import require_size
+from ._images import checked_size, decode, to_mxnet
+from .errors import DamageError, DataError, skipping
+
+
+class _SharedFlags:
+    """A flag for each image, in memory that forked workers share with their parent."""
+
+    def __init__(self, count: int) -> None:
+        self.values = np.frombuffer(mmap.mmap(-1, count), np.bool_)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (len(self.values),)  # A copy finds the damage again.
+
+
+class Faces(mx.gluon.data.Dataset):
+    """`count` images on disk. No file stays open, so forked workers and threads can share it."""
+
+    def __init__(self, name: object, count: int, size: Any, max_damaged: int | None) -> None:
+        owner = type(self).__name__
+        if max_damaged is None:
+            # Scattered damage passes. A fault of the whole set shows before notices flood a log.
+            max_damaged = min(max(10, count // 100), 1000, max(1, count // 4))
+        require_size(owner, "max_damaged", max_damaged, least=0)
+        self._name, self._count, self._max_damaged = name, count, max_damaged
+        self._size = checked_size(owner, size)
+        self._damaged = _SharedFlags(count)
+
+    def _read(self, index: int) -> tuple[bytes, int]:
+        """Returns the encoded image and its label, or raises DamageError."""
+        raise NotImplementedError
+
+    def _name_of(self, index: int) -> str:
+        raise NotImplementedError
+
+    def _position(self, index: int) -> int:
+        if not -self._count <= operator.index(index) < self._count:
+            raise IndexError(f"{self._name} has {self._count} images, so none at index {index}")
+        return int(index) % self._count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> tuple[mx.nd.NDArray, int]:
+        """Returns the image and its label. For a damaged one, those of the next whole one."""
+        first = self._position(index)
+        for step in range(self._count):
+            place = (first + step) % self._count
+            try:
+                content, label = self._read(place)
+                return to_mxnet(decode(content, self._size), mx.cpu()), label
+            except DamageError as error:
+                self._note_damage(place, error)
+        raise DataError(f"{self._name} has no image that can be read")
+
+    def _note_damage(self, index: int, error: DamageError) -> None:
+        flags = self._damaged.values
+        known, flags[index] = flags[index], True
+        if (count := np.count_nonzero(flags)) > self._max_damaged:
+            raise DataError(
+                f"{self._name} has too many damaged images: {count} so far, of which the last is "
+                f"{self._name_of(index)}: {error}. Replace them, or raise max_damaged"
+            ) from None
+        if not known:
+            skipping(self._name_of(index), error)
+
+    @property
+    def damaged(self) -> NDArray[np.int64]:
+        """The indices that this process and its forked workers have found damaged so far."""
+        return np.flatnonzero(self._damaged.values)

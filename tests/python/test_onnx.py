@@ -1,0 +1,256 @@
+"""Exported models in onnxruntime, against NumPy or against MXNet itself."""
+
+import itertools
+import sys
+
+import mxnet as mx
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from mxnet.gluon import nn
+from mxnet.onnx import export_model  # Before the patch, as users import it.
+
+import mxop_ext
+from face_model import HEADS
+from mxop_ext import gluon
+
+X, Y, W = map(mx.sym.var, "xyw")
+
+
+def normal(*shape, dtype="float32"):
+    return np.random.default_rng([*shape]).standard_normal(shape).astype(dtype)
+
+
+def values_of(*blocks):
+    return {n: p.list_data()[0] for block in blocks for n, p in block.collect_params().items()}
+
+
+@pytest.fixture
+def exported(tmp_path):
+    """Exports for the arrays' shapes, and returns a function that runs the model."""
+    mxop_ext.patch_onnx()
+
+    def export(symbol, params, *arrays, **options):
+        shapes, types = [a.shape for a in arrays], [a.dtype for a in arrays]
+        path = export_model(symbol, params, shapes, types, str(tmp_path / "m.onnx"), **options)
+        onnx.checker.check_model(onnx.load(path), full_check=True)
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        names = [given.name for given in onnx.load(path).graph.input]
+        assert len(names) == len(arrays)
+        return lambda *inputs: session.run(None, dict(zip(names, inputs or arrays)))[0]
+
+    return export
+
+
+def assert_same(got, expected, epsilons=32):
+    assert got.shape == expected.shape
+    bound = epsilons * np.finfo(got.dtype).eps * np.abs(expected).max()
+    np.testing.assert_allclose(got, expected, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)), ids=str)
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((2, 3), (3, 4)),
+        ((5, 1, 2, 3), (6, 3, 4)),
+        ((3,), (6, 3, 4)),
+        ((5, 2, 3), (3,)),
+        ((3,), (3,)),
+    ],
+    ids=str,
+)
+def test_matmul(exported, left, right, flags):
+    def turned(array, flag):
+        return np.ascontiguousarray(array.swapaxes(-1, -2)) if flag and array.ndim > 1 else array
+
+    a, b, (transa, transb, transout) = normal(*left), normal(*right), flags
+    product = mxop_ext.matmul(X, Y, transa=transa, transb=transb, transout=transout)
+    expected = turned(np.atleast_1d(a.astype(float) @ b), transout and min(a.ndim, b.ndim) > 1)
+    assert_same(exported(product, {}, turned(a, transa), turned(b, transb))(), expected)
+
+
+def test_matmul_of_mixed_types_hands_the_wider_on(exported):
+    a, b = normal(2, 3), normal(3, 4, dtype="float64")
+    got = exported(mxop_ext.matmul(X, W) / 3, {"w": mx.nd.array(b, dtype="float64")}, a)()
+    assert got.dtype == np.float64
+    assert_same(got, a @ b / 3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(1, 5), (3, 2, 4, 5)], ids=str)
+def test_squared_norm(exported, shape, dtype):
+    x = normal(*shape, dtype=dtype)
+    got = exported(mxop_ext.batch_l2_norm_squared(X), {}, x)()
+    assert_same(got, np.square(x.astype(float)).reshape(len(x), -1).sum(axis=1))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "options", "axes"),
+    [
+        ((3, 8), {}, 1),
+        ((3, 2, 4, 5), {"mode": "instance", "eps": 1e5}, (1, 2, 3)),
+        ((3, 2, 4, 5), {"mode": "channel"}, 1),
+        ((3, 2, 4, 5), {"mode": "spatial"}, (2, 3)),
+    ],
+)
+def test_l2_normalization(exported, shape, options, axes, dtype):
+    x = 300 * normal(*shape, dtype=dtype)
+    x[0] = 0
+    squares = np.square(x.astype(float)).sum(axes, keepdims=True) + options.get("eps", 1e-10)
+    assert_same(exported(mx.sym.L2Normalization(X, **options), {}, x)(), x / np.sqrt(squares), 4)
+
+
+@pytest.mark.parametrize("layer", ["AmSoftmax", "LSoftmax"])
+@pytest.mark.parametrize("ending", ["own label", "named label", "SoftmaxOutput"])
+@pytest.mark.parametrize("label_given", [False, True])
+def test_margin_layers_are_plain_and_need_no_label(exported, layer, ending, label_given):
+    x, weight = normal(3, 5), normal(4, 5)
+    labels = {"own label": [], "named label": [Y], "SoftmaxOutput": [mx.sym.var("softmax_label")]}
+    symbol = getattr(mx.sym, layer)(X, W, *labels[ending], num_hidden=4, name="fc7")
+    expected = x.astype(float) @ weight.T
+    if ending == "SoftmaxOutput":
+        symbol = mx.sym.SoftmaxOutput(symbol, *labels[ending], name="softmax")
+        expected = np.exp(expected) / np.exp(expected).sum(axis=1, keepdims=True)
+    arrays = [x, np.float32([0, 1, 2])][: 1 + label_given]
+    assert_same(exported(symbol, {"arg:w": mx.nd.array(weight)}, *arrays)(), expected)
+
+
+LAYOUTS = {
+    "whole": {},
+    "sampled": {"sample_rate": 0.5},
+    "split": {"devices": [mx.cpu(0), mx.cpu(1)], "sample_rate": 0.5, "sub_centers": 2},
+    "float16": {"dtype": "float16"},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", [*HEADS, "PartialFC"])
+def test_logits_of_every_head_for_any_batch(exported, name, layout):
+    classes = [0.3] * 7 if name == "classmargin" else 7
+    head = HEADS.get(name, gluon.PartialFC)(classes, in_units=5, **LAYOUTS[layout])
+    head.initialize(mx.init.Normal(1))
+    head.scale = 30
+    centres = np.concatenate([w.data().asnumpy() for w in head.weights]).astype(float)
+    x = normal(6, 5)
+    options = {"dynamic": True, "dynamic_input_shapes": [(None, 5)]}
+    run = exported(head.logits(X), values_of(head), x[:2], **options)
+    rows, centres = (a / np.linalg.norm(a, axis=1, keepdims=True) for a in (x, centres))
+    x[0] = rows[0] = 0
+    assert_same(run(x), 30 * (rows @ centres.T).reshape(6, 7, -1).max(axis=2))
+
+
+class Deployed(mx.gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        with self.name_scope():
+            self.net = nn.HybridSequential()
+            self.net.add(nn.Conv2D(4, 3), nn.PReLU(in_channels=4), nn.LeakyReLU(0.1), nn.PReLU())
+            self.net.add(gluon.OrthogonalDense(6, in_units=64, activation="tanh"))
+            self.head = gluon.AdaFace(9, in_units=6)
+
+    def hybrid_forward(self, F, x):
+        return self.head.logits(F.L2Normalization(self.net(x)))
+
+
+@pytest.mark.filterwarnings("ignore:.*running_std is not used by any computation")
+def test_files_of_a_block_with_an_orthogonal_layer(exported, tmp_path):
+    def files():
+        block.hybridize()
+        block(mx.nd.array(x))
+        block.export(str(tmp_path / "block"))
+        return str(tmp_path / "block-symbol.json"), str(tmp_path / "block-0000.params")
+
+    block, x = Deployed(), normal(2, 3, 6, 6)
+    block.initialize(mx.init.Normal(0.5))
+    block.net[1].alpha.set_data(mx.nd.array([0.1, 0.4, -1, 2]))  # As many as the width.
+    expected = block(mx.nd.array(x)).asnumpy()
+    with pytest.raises(NotImplementedError, match=r"nothing like mxop_qr\. .* to_dense\(\)"):
+        exported(*files(), x)
+    block.net.register_child(block.net[4].to_dense(), "4")
+    assert_same(exported(*files(), x)(), expected, 128)
+
+
+def test_a_backbone_written_as_insightface_does(exported):
+    net = mx.sym.Convolution((X - 127.5) * 0.0078125, num_filter=4, kernel=(3, 3), no_bias=True)
+    net = mx.sym.LeakyReLU(mx.sym.BatchNorm(net, fix_gamma=False), act_type="prelu")
+    net = mx.sym.FullyConnected(mx.sym.Dropout(net, p=0.4), num_hidden=8)
+    net = mx.sym.L2Normalization(mx.sym.BatchNorm(net, eps=2e-5))  # fix_gamma is the default.
+    x = 255 * np.abs(normal(2, 3, 6, 6))
+    executor = net.simple_bind(mx.cpu(), grad_req="null", x=x.shape)
+    params = {**executor.arg_dict, **executor.aux_dict}
+    for array in params.values():
+        array[:] = mx.nd.random.uniform(0.1, 1, array.shape) * (1 if array.ndim == 1 else -0.3)
+    del params["x"]
+    before = {name: array.asnumpy() for name, array in params.items()}
+    assert_same(exported(net, params, x)(), executor.forward(x=x)[0].asnumpy(), 128)
+    assert all((params[name].asnumpy() == values).all() for name, values in before.items())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_numbers_on_either_side_whatever_the_names(exported, dtype):
+    def formula(x, w):
+        return ((1 - x) * 0.5 + 2 / (w + 3) - (4 - w) / 8) ** 2 + 2**x + (x >= 0.25) - 1
+
+    x, w = normal(3, 4, dtype=dtype), np.abs(normal(4, 3, dtype=dtype)).T.copy()
+    with mx.name.Prefix("net_"):
+        got = exported(formula(X, W), {"w": mx.nd.array(w, dtype=dtype)}, x)()
+    assert_same(got, formula(x.astype(float), w.astype(float)), 8)
+
+
+def test_float16_constants_keep_their_values(exported):
+    def formula(F, x):
+        compared = (x > 0.5) + 2 * (x < 0.5) + 4 * (x <= 1) + 8 * (x == 2)
+        return F.clip(x, 0.25, 3) + F.log2(x) + F.maximum(x, 1.5) + F.ones_like(x) + compared
+
+    x = np.float16([0.125, 0.5, 1, 2, 8])
+    assert_same(exported(formula(mx.sym, X), {}, x)(), formula(np, x.astype(float)), 2)
+
+
+def test_the_advice_on_topk_works(exported):
+    head, x = gluon.ArcFace(9, in_units=5), normal(4, 5)
+    head.initialize()
+    got = exported(mx.sym.topk(head.logits(X), k=3, dtype="int32"), values_of(head), x)()
+    np.testing.assert_array_equal(got, head.topk(mx.nd.array(x), 3)[1].asnumpy())
+
+
+def loss_of_adaface():
+    return gluon.AdaFace(4, in_units=3)(X, Y)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: mxop_ext.qr(X)[1], "mxop_qr. Replace an OrthogonalDense by its to_dense"),
+        (lambda: mxop_ext.inv(X), "mxop_inv. If it depends on parameters alone"),
+        (lambda: mxop_ext.solve(X, Y), "mxop_solve. If it depends"),
+        (lambda: mxop_ext.lstsq(X, Y), "mxop_lstsq. If it depends"),
+        (loss_of_adaface, "mxop_margin_softmax_loss. .* Export the backbone alone, or head.logits"),
+        (lambda: gluon.ArcFace(4, in_units=3).topk(X)[0], "In place of head.topk, export"),
+        (lambda: mx.sym.gamma(mx.sym.cbrt(X)), "cannot translate cbrt, gamma .* Write that part"),
+    ],
+)
+def test_what_onnx_lacks_gets_advice(exported, tmp_path, make, message):
+    with pytest.raises(NotImplementedError, match=message):
+        exported(make(), {}, normal(3, 3))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_parameter_is_named(exported):
+    with pytest.raises(ValueError, match=r"a shape for each of \['x', 'w'\], got 1"):
+        exported(mxop_ext.matmul(X, W), {}, normal(3, 3))
+
+
+def test_only_mxnets_models_get_the_older_operator_set(exported, tmp_path):
+    exported(X + 1, {}, normal(1))
+    assert onnx.load(tmp_path / "m.onnx").opset_import[0].version == 13
+    other = onnx.helper.make_model(onnx.helper.make_graph([], "other", [], []))
+    assert other.opset_import[0].version == onnx.defs.onnx_opset_version()
+
+
+def test_without_onnx(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(ImportError, match="`pip install onnx`"):
+        mxop_ext.patch_onnx.__wrapped__()
