@@ -1,47 +1,35 @@
-"""A small CNN, its head, and one step of their training."""
+"""A backbone, its head, and one step of their training."""
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Callable
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import nn
 from numpy.typing import NDArray
 
-from face_data import HEIGHT, WIDTH, TrainingSet
-from face_heads import EMBEDDING_SIZE, make_head
-from mxop_ext import distributed
+from face_backbones import BackboneError, cause_of, make_backbone
+from face_data import Faces, TrainingSet
+from mxop_ext import distributed, gluon
 from ranks import Ranks
 
-BATCH_SIZE = 32
-
-
-def make_backbone() -> nn.HybridSequential:
-    """Maps grey levels from 0 to 255 to embeddings, with MXNet's own operators only."""
-    net = nn.HybridSequential(prefix="backbone_")
-    with net.name_scope():
-        net.add(nn.HybridLambda(lambda _, pixels: pixels / 127.5 - 1))
-        for channels in (16, 32, 64):
-            net.add(nn.Conv2D(channels, 3, padding=1, use_bias=False), nn.BatchNorm())
-            net.add(nn.Activation("relu"), nn.MaxPool2D())
-        net.add(nn.Dropout(0.2), nn.Dense(EMBEDDING_SIZE, use_bias=False), nn.BatchNorm())
-    return net
-
-
-def augment(images: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.float32]:
-    """Mirrors and shifts each image at random."""
-    shift = 3
-    padded = np.pad(images, [(0, 0), (0, 0), (shift, shift), (shift, shift)], mode="edge")
-    result = np.empty(images.shape, np.float32)
-    for index, image in enumerate(padded):
-        top, left = rng.integers(2 * shift + 1, size=2)
-        result[index] = image[:, top : top + HEIGHT, left : left + WIDTH][
-            ..., :: rng.choice([1, -1])
-        ]
-    return result
+HEADS: dict[str, Callable[..., gluon.MarginSoftmaxLoss]] = {
+    "softmax": gluon.MarginSoftmaxLoss,
+    "arcface": gluon.ArcFace,
+    "cosface": gluon.CosFace,
+    "sphereface": gluon.SphereFace,
+    "amsoftmax": gluon.AmSoftmax,
+    "subcenter": gluon.SubCenterArcFace,
+    "adaface": gluon.AdaFace,
+    "magface": gluon.MagFace,
+    "curricularface": gluon.CurricularFace,
+    "elasticface": gluon.ElasticFace,
+    "elasticface-cos": functools.partial(gluon.ElasticFace, form="cos"),
+    "classmargin": gluon.ClassMarginFace,
+}
 
 
 @dataclass(frozen=True)
@@ -49,64 +37,107 @@ class Settings:
     """The command line's choices that define a run."""
 
     head: str = "arcface"
+    backbone: str | None = None
+    scale: float = 16.0  # With few classes, the papers' 64 saturates the softmax.
+    batch_size: int = 32
+    learning_rate: float = 0.01
     sample_rate: float = 1.0
-    seed: int = 0
     gradient_samples: int | None = None
+    seed: int = 0
+
+
+def augment(images: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
+    """Mirrors and shifts each image at random."""
+    shift, (height, width) = 3, images.shape[2:]
+    padded = np.pad(images, [(0, 0), (0, 0), (shift, shift), (shift, shift)], mode="edge")
+    result = np.empty_like(images)
+    for index, image in enumerate(padded):
+        top, left = rng.integers(2 * shift + 1, size=2)
+        direction = rng.choice([1, -1])
+        result[index] = image[:, top : top + height, left : left + width][..., ::direction]
+    return result
 
 
 class Model:
-    """The backbone, the head and their trainer. The head is needed only while training.
+    """Each device of each process has a copy of the backbone, and a share of the head's classes."""
 
-    Each rank has a copy of the backbone, and a shard of the head.
-    """
-
-    def __init__(self, faces: TrainingSet, settings: Settings, ranks: Ranks) -> None:
-        self.faces, self.settings, self.ranks = faces, settings, ranks
-        mx.random.seed(settings.seed)  # Makes the ranks' copies start out equal.
-        self.backbone = make_backbone()
-        self.backbone.initialize(mx.init.Xavier())
-        self.backbone(mx.nd.zeros((1, 1, HEIGHT, WIDTH)))  # Makes the deferred parameters.
-        self.head = make_head(
-            settings.head,
-            faces,
+    def __init__(
+        self, faces: TrainingSet, settings: Settings, ranks: Ranks, devices: list[mx.Context]
+    ) -> None:
+        self.faces, self.settings, self.ranks, self.devices = faces, settings, ranks, devices
+        mx.random.seed(settings.seed)  # Makes the processes' copies start out equal.
+        self.backbone = make_backbone(settings.backbone, devices)
+        classes: Any = faces.people
+        if settings.head == "classmargin":  # A data set's labels may skip a class.
+            classes = gluon.margins_from_counts(np.maximum(faces.counts(), 1))
+        self.head = HEADS[settings.head](
+            classes,
+            in_units=self._embedding_width(),
+            return_pred=True,
             sample_rate=settings.sample_rate,
             gradient_samples=settings.gradient_samples,
+            devices=devices if len(devices) > 1 else None,
             comm=ranks.connect(),
         )
-        self.head.initialize(mx.init.Xavier())
+        self.head.scale = settings.scale
+        self.head.initialize(mx.init.Xavier(), devices[0])
         for block in (self.backbone, self.head):
             block.hybridize(static_alloc=True, static_shape=True)
         parameters = {**self.backbone.collect_params(), **self.head.collect_params()}
-        self.trainer = mx.gluon.Trainer(parameters, "sgd", {"momentum": 0.9, "wd": 5e-4})
+        self.trainer = gluon.Trainer(parameters, "sgd", {"momentum": 0.9, "wd": 5e-4})
+
+    def _embedding_width(self) -> int:
+        """This first call also makes the deferred parameters."""
+        shape = self.faces.sample(1, np.random.default_rng(0)).images.shape
+        try:
+            return int(self.backbone(mx.nd.zeros(shape, self.devices[0])).asnumpy().shape[1])
+        except (mx.MXNetError, ValueError) as error:
+            raise BackboneError(
+                f"the backbone cannot take images of shape {shape[1:]}: {cause_of(error)}"
+            ) from None
 
     def identity(self) -> dict[str, object]:
         """Returns what a resumed run must share with the saved one, each under its wording."""
-        settings = asdict(self.settings)
-        del settings["gradient_samples"]  # The loss is the same with any.
         return {
-            **{f"--{key.replace('_', '-')} {{}}": value for key, value in settings.items()},
+            "--head {}": self.settings.head,
+            "--sample-rate {}": self.settings.sample_rate,
+            "--seed {}": self.settings.seed,
             "{} people to train on": self.faces.people,
             "{} images to train on": len(self.faces),
         }
 
-    def train_step(self, step: int, steps: int) -> tuple[float, float]:
-        """Learns from a batch on each rank. Returns the mean loss and accuracy of this rank's."""
-        # MXNet cannot save its generator, so a resumed run must be able to seed each step anew.
+    def batch(self, step: int) -> tuple[int, Faces]:
+        """Returns a step's seed and this process's images, which depend on no earlier step."""
         rng = np.random.default_rng([self.settings.seed, step, self.ranks.mine])
-        mx.random.seed(int(rng.integers(2**31)))
-        batch = self.faces.sample(BATCH_SIZE, rng)
-        images = mx.nd.array(augment(batch.images, rng))
+        seed, faces = int(rng.integers(2**31)), self.faces.sample(self.settings.batch_size, rng)
+        return seed, Faces(augment(faces.images, rng), faces.labels)
+
+    def train_step(self, batch: tuple[int, Faces], progress: float) -> tuple[float, float]:
+        """Learns from a batch, at `progress` from 0 to 1. Returns its mean loss and accuracy."""
+        seed, faces = batch
+        mx.random.seed(seed)  # MXNet cannot save its generator, so each step seeds it anew.
+        images, labels = (
+            mx.gluon.utils.split_and_load(mx.nd.array(array, dtype=dtype), self.devices, 0, False)
+            for array, dtype in ((faces.images, "float32"), (faces.labels, "int32"))
+        )
         with mx.autograd.record():
-            loss, pred = self.head(self.backbone(images), mx.nd.array(batch.labels, dtype="int32"))
-        loss.backward()
+            embeddings = [self.backbone(part) for part in images]
+            if len(self.devices) > 1:
+                losses, preds = self.head(embeddings, labels)
+            else:
+                losses, preds = ([result] for result in self.head(embeddings[0], labels[0]))
+        mx.autograd.backward(losses)
         if self.ranks.count > 1:
             distributed.sum_gradients(self.backbone.collect_params())
-        self.trainer.set_learning_rate(0.01 * (1 + math.cos(math.pi * step / steps)) / 2)
-        self.trainer.step(BATCH_SIZE * self.ranks.count)
-        return loss.asnumpy().mean(), np.mean(pred.asnumpy() == batch.labels)
+        decay = (1 + math.cos(math.pi * progress)) / 2
+        self.trainer.set_learning_rate(self.settings.learning_rate * decay)
+        self.trainer.step(len(faces) * self.ranks.count)
+        loss, pred = (np.concatenate([a.asnumpy() for a in parts]) for parts in (losses, preds))
+        return loss.mean(), np.mean(pred == faces.labels)
 
     def embed(self, images: NDArray[np.uint8]) -> NDArray[Any]:
         """Returns, for each image, the sum of its embedding and its mirror image's."""
-        net = self.backbone
-        batches = (mx.nd.array(images[i : i + 256]) for i in range(0, len(images), 256))
+        net, size = self.backbone, self.settings.batch_size
+        starts = range(0, len(images), size)
+        batches = (mx.nd.array(images[i : i + size], self.devices[0]) for i in starts)
         return np.concatenate([(net(x) + net(x.flip(axis=3))).asnumpy() for x in batches])

@@ -35,14 +35,17 @@ def restore_old(folder: Path, model: Model) -> tuple[int, dict[str, Any]]:
         raise mxop_ext.CheckpointError(f"{folder} was not saved by this example") from None
     if identity != model.identity():
         return found.step, identity
+    if model.settings.backbone is not None:
+        raise mxop_ext.CheckpointError(f"{folder} is of a run without --backbone")
     for name, parameter in model.head.collect_params().items():
         if (value := arrays.get("head_" + name.removeprefix(model.head.prefix))) is not None:
             parameter.set_data(mx.nd.array(value))
-    updater = model.trainer._updaters[0]
     # The momenta are numbered as in a trainer of the backbone alone.
     for number, (name, parameter) in enumerate(sorted(model.backbone.collect_params().items())):
         parameter.set_data(mx.nd.array(arrays[name]))
         if (momentum := arrays.get(f"momentum_{number}")) is not None:
             index = model.trainer._param2idx[name]
-            updater.states[index], updater.states_synced[index] = mx.nd.array(momentum), True
+            for updater, device in zip(model.trainer._updaters, model.devices):
+                updater.states[index] = mx.nd.array(momentum, device)
+                updater.states_synced[index] = True
     return found.step, identity

@@ -1,16 +1,21 @@
-"""Tells whether this process is one of several that mpiexec started."""
+"""Where this process runs: among which others that mpiexec started, and on which devices."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import Any
+
+import mxnet as mx
+
+import mxop_ext
 
 # MPICH and Intel MPI set the first pair, and Open MPI the second.
 _VARIABLES = (("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 
 
 class LaunchError(Exception):
-    """The processes cannot reach each other."""
+    """The processes cannot reach each other, or their GPUs."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Ranks:
                 return cls(int(os.environ[rank]), int(os.environ[size]))
         return cls()
 
-    def connect(self) -> object:
+    def connect(self) -> Any:
         """Returns the communicator of all processes, or None if this is the only one."""
         if self.count == 1:
             return None
@@ -45,3 +50,23 @@ class Ranks:
                 f"{MPI.COMM_WORLD.Get_size()}: use the mpiexec of the MPI library that it loads"
             )
         return MPI.COMM_WORLD
+
+    def devices(self, gpus: list[int]) -> list[mx.Context]:
+        """Returns the CPU, or this process's share of those GPUs of its machine."""
+        if not gpus:
+            return [mx.cpu()]
+        listed = f"--gpus {','.join(map(str, gpus))}"
+        if not set(gpus) <= set(range(seen := mx.context.num_gpus())) or len(set(gpus)) < len(gpus):
+            raise LaunchError(
+                f"{listed} must name each GPU once, counted from 0, and MXNet sees {seen}. "
+                "See docs/gpu.md"
+            )
+        if not mxop_ext.runtime_info().cuda:
+            raise LaunchError(f"{listed} needs mxop_ext with CUDA kernels. See docs/gpu.md")
+        if (world := self.connect()) is not None:
+            machines = world.allgather(os.uname().nodename)
+            here = [rank for rank, name in enumerate(machines) if name == machines[self.mine]]
+            if len(gpus) % len(here):
+                raise LaunchError(f"{len(here)} processes cannot share {listed} evenly")
+            gpus = gpus[here.index(self.mine) :: len(here)]
+        return [mx.gpu(number) for number in gpus]

@@ -1,4 +1,4 @@
-"""Trains a small CNN with a margin head, and verifies pairs of people that it has never seen.
+"""Trains a face model with a margin head, and verifies pairs of people that it has never seen.
 
 The default data are the ORL faces, by AT&T Laboratories Cambridge. Under mpiexec, the processes
 share the work.
@@ -8,22 +8,31 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
+import operator
 import os
 import sys
+import warnings
 from pathlib import Path
 
+import mxnet as mx
 from tqdm import tqdm
 
-import face_heads
+import face_data
+import face_results
 import mxop_ext
-from face_data import DataError, Faces, TrainingSet, read_faces, read_orl
-from face_model import BATCH_SIZE, Model, Settings
-from face_records import holds_records, read_records
+from face_backbones import BackboneError
+from face_model import HEADS, Model, Settings
+from mxop_ext.data import DataError
 from mxop_ext.distributed import CheckpointError, RankError, broadcast_parameters
 from old_checkpoint import is_old, restore_old
 from ranks import LaunchError, Ranks
-from verification import MOST_IMAGES, PairAngles, draw
+
+
+def gpu_numbers(text: str) -> list[int]:
+    """Reads a list such as 0,1."""
+    return [int(number) for number in text.split(",")]
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -32,38 +41,36 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--data", type=Path, metavar="DIR", help="a subfolder for each person, or train.rec")
     add("--output", type=Path, metavar="DIR", default=Path("output"))
-    add("--head", choices=face_heads.NAMES, default="arcface", metavar="NAME", help="%(choices)s")
-    add("--sample-rate", type=float, default=1.0, help="the share of the classes in each step")
-    add("--gradient-samples", type=int, metavar="K", help="other classes in a row's gradient")
-    add("--steps", type=int, default=1000, help=f"batches of {BATCH_SIZE} in each process")
-    add("--seed", type=int, default=0)
+    add("--backbone", metavar="MODEL", help="an exported model, or a name such as resnet50_v2")
+    add("--head", choices=HEADS, metavar="NAME", help="%(choices)s")
+    add("--scale", type=float, help="of the cosines: %(default)s, and 64 for thousands of people")
+    add("--batch-size", type=int, metavar="N", help="images in each step of each process")
+    add("--learning-rate", type=float, help="at the start; it falls to zero")
+    add("--gpus", type=gpu_numbers, default=[], metavar="0,1", help="by default the CPU")
+    add("--workers", type=int, default=0, metavar="N", help="processes that decode the images")
+    add("--sample-rate", type=float, help="the share of the classes in each step")
+    add("--gradient-samples", type=int, metavar="K", help="other classes in an image's gradient")
+    add("--steps", type=int, default=1000)
+    add("--seed", type=int)
     add("--checkpoint-every", type=int, default=200, metavar="STEPS")
     add("--resume", action="store_true", help="go on from the checkpoint in the output folder")
+    parser.set_defaults(**dataclasses.asdict(Settings()))
     args = parser.parse_args(arguments)
-    if args.steps < 1 or args.checkpoint_every < 1 or not 0 <= args.seed < 2**31:
-        parser.error("--steps and --checkpoint-every must be at least 1, and --seed in [0, 2**31)")
-    if not 0 < args.sample_rate <= 1:
-        parser.error(f"--sample-rate must be in (0, 1], got {args.sample_rate}")
-    if args.gradient_samples is not None and args.gradient_samples < 1:
-        parser.error(f"--gradient-samples must be at least 1, got {args.gradient_samples}")
+    least_batch = 2 * max(1, len(args.gpus))  # BatchNorm learns nothing from a single image.
+    for name, holds, rule in [
+        ("scale", 0 < args.scale <= 1e30, "in (0, 1e30]"),
+        ("batch_size", args.batch_size >= least_batch, f"at least {least_batch}"),
+        ("learning_rate", 0 < args.learning_rate < float("inf"), "above 0"),
+        ("workers", args.workers >= 0, "at least 0"),
+        ("sample_rate", 0 < args.sample_rate <= 1, "in (0, 1]"),
+        ("gradient_samples", args.gradient_samples is None or args.gradient_samples > 0, "above 0"),
+        ("steps", args.steps >= 1, "at least 1"),
+        ("seed", 0 <= args.seed < 2**31, "in [0, 2**31)"),
+        ("checkpoint_every", args.checkpoint_every >= 1, "at least 1"),
+    ]:
+        if not holds:
+            parser.error(f"--{name.replace('_', '-')} must be {rule}, got {getattr(args, name)}")
     return args
-
-
-def load(folder: Path | None) -> tuple[TrainingSet, Faces]:
-    """Returns the people to train on, and the last ones to test on."""
-    training: TrainingSet
-    if folder and holds_records(folder):
-        training, test = read_records(folder)
-    else:
-        faces = read_faces(folder) if folder else read_orl()
-        training, test = faces.split(test_people=max(2, faces.people // 4))
-        test = Faces(test.images[:MOST_IMAGES], test.labels[:MOST_IMAGES])
-    if test.people < 2 or test.counts().max() < 2:
-        raise DataError(
-            "the test takes the last people, in the order of their folders' names or their labels, "
-            "and needs two images of one of them and an image of another"
-        )
-    return training, test
 
 
 def resume(folder: Path, model: Model) -> int:
@@ -93,10 +100,15 @@ def train(model: Model, args: argparse.Namespace) -> None:
         if done > args.steps:
             raise CheckpointError(f"{folder} has done {done} steps, more than --steps {args.steps}")
         print(f"Resuming after step {done}.")
-    steps = range(done, args.steps)
-    with tqdm(steps, "training", args.steps, initial=done, unit="step", mininterval=0.5) as bar:
-        for step in bar:
-            loss, accuracy = model.train_step(step, args.steps)
+    batches = mx.gluon.data.DataLoader(
+        mx.gluon.data.SimpleDataset(range(done, args.steps)).transform(model.batch),
+        batch_size=1,  # Each item is a whole batch already.
+        batchify_fn=operator.itemgetter(0),
+        num_workers=args.workers,
+    )
+    with tqdm(batches, "training", args.steps, initial=done, unit="step", mininterval=0.5) as bar:
+        for step, batch in enumerate(bar, done):
+            loss, accuracy = model.train_step(batch, step / args.steps)
             bar.set_postfix_str(f"loss {loss:.3f}, accuracy {accuracy:.0%}", False)
             if (step + 1) % args.checkpoint_every == 0 or step + 1 == args.steps:
                 mxop_ext.save_checkpoint(
@@ -109,47 +121,40 @@ def train(model: Model, args: argparse.Namespace) -> None:
                 )
 
 
-def verify_and_export(model: Model, test: Faces, output: Path) -> None:
-    """Prints the AUC, and saves the picture and the backbone."""
-    learned = PairAngles.of(model.embed(test.images), test.labels)
-    # Without the mean face, which all images share, the pixels make a fair baseline.
-    pixels = PairAngles.of(test.images - model.faces.mean_face(), test.labels)
-    pairs = len(learned.within) + len(learned.between)
-    print(f"Verifying {pairs} pairs of {test.people} unseen people:")
-    print(f"  AUC {learned.auc():.3f} with the embeddings, {pixels.auc():.3f} with raw pixels")
-    draw(learned, pixels, output / "verification.png")
-    model.backbone.export(str(output / "backbone"))
-    print(f"Saved verification.png, backbone-symbol.json and backbone-0000.params in {output}")
-
-
 def run(args: argparse.Namespace, ranks: Ranks) -> None:
-    """Does this rank's part."""
+    """Does this process's part."""
     if ranks.connect() is not None:
         broadcast_parameters([])  # From this first exchange on, a rank that exits ends the others.
-    training, test = load(args.data)
+    devices = ranks.devices(args.gpus)
+    training, test = face_data.load(args.data, colour=args.backbone is not None)
     args.output.mkdir(parents=True, exist_ok=True)
     if args.data is None:
         print("The ORL faces, by AT&T Laboratories Cambridge.")
     processes = f", in {ranks.count} processes" if ranks.count > 1 else ""
     print(f"Training on {len(training)} images of {training.people} people{processes}.")
-    settings = Settings(args.head, args.sample_rate, args.seed, args.gradient_samples)
-    model = Model(training, settings, ranks)
+    settings = Settings(**{name: getattr(args, name) for name in vars(Settings())})
+    model = Model(training, settings, ranks, devices)
     train(model, args)
     if ranks.mine == 0:
-        verify_and_export(model, test, args.output)
+        face_results.report(model, test, args.output)
+        if args.data is not None:
+            face_results.score_pair_files(model, args.data, test.images.shape[1:])
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Trains, verifies, draws and exports."""
+    """Trains, verifies, exports and draws."""
     ranks, args = Ranks.from_environment(), parse(arguments)
+    console = sys.stderr  # Each rank meets its own damaged images, so each may give notice.
     try:
-        with contextlib.ExitStack() as quiet:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.showwarning = lambda message, *_, **__: tqdm.write(str(message), console)
             if ranks.mine:
-                nowhere = quiet.enter_context(open(os.devnull, "w"))
-                quiet.enter_context(contextlib.redirect_stdout(nowhere))
-                quiet.enter_context(contextlib.redirect_stderr(nowhere))
+                nowhere = stack.enter_context(open(os.devnull, "w"))
+                stack.enter_context(contextlib.redirect_stdout(nowhere))
+                stack.enter_context(contextlib.redirect_stderr(nowhere))
             run(args, ranks)
-    except (DataError, CheckpointError, LaunchError, RankError, OSError) as error:
+    except (BackboneError, CheckpointError, DataError, LaunchError, OSError, RankError) as error:
         sys.exit(f"error{f' on rank {ranks.mine}' if ranks.count > 1 else ''}: {error}")
 
 

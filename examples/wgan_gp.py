@@ -16,8 +16,9 @@ from PIL import Image
 from tqdm import trange
 
 import mxop_ext
-from face_data import HEIGHT, WIDTH, read_orl
+from face_data import SMALL, read_orl
 
+HEIGHT, WIDTH = SMALL[1:]
 BATCH_SIZE, NOISE_DIM, CRITIC_STEPS, PENALTY_WEIGHT, LEARNING_RATE = 32, 32, 3, 10, 3e-3
 
 

@@ -17,12 +17,10 @@ from mxop_ext import gluon
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "examples"))
 
-from face_data import Faces, TrainingSet  # noqa: E402
-from face_heads import NAMES  # noqa: E402
-from face_model import Model, Settings  # noqa: E402
+from face_data import Faces, TrainingSet, load  # noqa: E402
+from face_model import HEADS, Model, Settings  # noqa: E402
+from face_results import all_pairs  # noqa: E402
 from ranks import Ranks  # noqa: E402
-from train_faces import load  # noqa: E402
-from verification import PairAngles  # noqa: E402
 
 DEGREES = np.linspace(0, 180, 721)
 
@@ -72,10 +70,10 @@ def draw(path: Path) -> None:
 def measure(data: tuple[TrainingSet, Faces], head: str, seed: int, steps: int) -> float:
     """Returns the AUC that train_faces.py prints for these arguments."""
     training, test = data
-    model = Model(training, Settings(head, seed=seed), Ranks())
+    model = Model(training, Settings(head, seed=seed), Ranks(), [mx.cpu()])
     for step in range(steps):
-        model.train_step(step, steps)
-    return PairAngles.of(model.embed(test.images), test.labels).auc()
+        model.train_step(model.batch(step), step / steps)
+    return all_pairs(model.embed(test.images), test.labels).auc
 
 
 def table(aucs: dict[str, list[float]]) -> str:
@@ -97,7 +95,7 @@ def main() -> None:
     """Prints the table, or draws the plot."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draws, and trains nothing")
-    parser.add_argument("--heads", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
+    parser.add_argument("--heads", nargs="+", choices=HEADS, default=list(HEADS), metavar="NAME")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=450)
     parser.add_argument(

@@ -8,24 +8,26 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-import compare_heads
-import face_heads
-import head_references as ref
+import face_results
 import mxop_ext
 import train_faces
 from face_data import Faces
-from face_model import Model, Settings
+from face_model import HEADS, Model, Settings
+from face_sets import pack, records_of, write_pairs, write_records
 from mpi.launch import launch
 from mxop_ext import gluon
 from ranks import Ranks
-from test_face_records import pack, records_of, write_records
+
+CPU, TWO = [mx.cpu()], [mx.cpu(0), mx.cpu(1)]
 
 
 @pytest.fixture
 def arguments(tmp_path, monkeypatch):
     # Enough people that sampling leaves some out of a batch of 32.
-    write_records(tmp_path, records_of(np.repeat(np.arange(60), 2)))
-    monkeypatch.setattr(train_faces, "draw", lambda *_: None)
+    write_records(tmp_path, records_of(np.repeat(np.arange(60), 2), size=(40, 32)))
+    monkeypatch.setattr(face_results, "draw", lambda *_: None)
+    # Two CPU contexts stand in for GPUs.
+    monkeypatch.setattr(Ranks, "devices", lambda _, gpus: [mx.cpu(n) for n in gpus or [0]])
     return ["--data", str(tmp_path), "--output", str(tmp_path / "output")]
 
 
@@ -38,14 +40,15 @@ def saved(output, head):
     return arrays
 
 
-@pytest.mark.parametrize("name", face_heads.NAMES)
-def test_each_head_takes_a_step(name):
+@pytest.mark.parametrize("devices", [CPU, TWO], ids=["one", "two"])
+@pytest.mark.parametrize("name", HEADS)
+def test_each_head_takes_a_step(name, devices):
     faces = Faces(np.random.default_rng(0).integers(256, size=(8, 1, 56, 48)), np.arange(8) // 2)
-    model = Model(faces, Settings(name), Ranks())
-    before = model.head.weight.data().asnumpy()
-    loss, _ = model.train_step(0, 1)
-    assert np.isfinite(loss)
-    assert np.abs(model.head.weight.data().asnumpy() - before).max() > 1e-4
+    model = Model(faces, Settings(name, scale=20.0, batch_size=5), Ranks(), devices)
+    before = model.head.weights[-1].data().asnumpy()
+    loss, _ = model.train_step(model.batch(0), 0)
+    assert (np.isfinite(loss), model.head.scale) == (True, 20)
+    assert np.abs(model.head.weights[-1].data().asnumpy() - before).max() > 1e-4
 
 
 @pytest.mark.parametrize(
@@ -56,6 +59,8 @@ def test_each_head_takes_a_step(name):
         "--head elasticface",
         "--sample-rate 0.7",
         "--gradient-samples 2",
+        "--head adaface --gpus 0,1 --sample-rate 0.7 --workers 2 --batch-size 9 --scale 30",
+        "--backbone MobileNet0.25 --batch-size 8",
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(arguments, options, tmp_path, monkeypatch, capsys):
@@ -92,27 +97,90 @@ def test_resuming_another_run_is_refused(arguments):
             train_faces.main([*arguments, "--resume", *options.split()])
 
 
-def test_a_checkpoint_of_the_released_example_resumes(tmp_path):
+@pytest.mark.parametrize("devices", [CPU, TWO], ids=["one", "two"])
+def test_a_checkpoint_of_the_released_example_resumes(tmp_path, devices):
     # Commit dc30327 wrote it, with +-(i + 1) / 64 in the backbone's i-th parameter and momentum.
     shutil.unpack_archive(Path(__file__).with_name("example-checkpoint-format-1.tar.xz"), tmp_path)
     faces = Faces(np.zeros((8, 1, 56, 48), np.uint8), np.arange(8) // 2)
-    model = Model(faces, Settings("adaface"), Ranks())
+    model = Model(faces, Settings("adaface"), Ranks(), devices)
     assert train_faces.resume(tmp_path / "checkpoint", model) == 1
-    assert (model.head.weight.data().asnumpy() == 2).all()
+    assert all((weight.data().asnumpy() == 2).all() for weight in model.head.weights)
     assert model.head.running_mean.data().asscalar() == 7
     for i, (name, parameter) in enumerate(sorted(model.backbone.collect_params().items())):
-        assert (parameter.data().asnumpy() == (i + 1) / 64).all()
+        assert (parameter.data(devices[-1]).asnumpy() == (i + 1) / 64).all()
         if parameter.grad_req != "null":
-            momentum = model.trainer._updaters[0].states[model.trainer._param2idx[name]]
+            momentum = model.trainer._updaters[-1].states[model.trainer._param2idx[name]]
             assert (momentum.asnumpy() == -(i + 1) / 64).all()
+    other = Model(faces, Settings("cosface"), Ranks(), devices)
     with pytest.raises(mxop_ext.CheckpointError, match="of a run with --head adaface"):
-        train_faces.resume(tmp_path / "checkpoint", Model(faces, Settings("cosface"), Ranks()))
+        train_faces.resume(tmp_path / "checkpoint", other)
 
 
-def test_bad_rate(capsys):
+@pytest.mark.parametrize(
+    "options",
+    ["--sample-rate 0", "--scale nan", "--batch-size 3 --gpus 0,1", "--gradient-samples 0"],
+)
+def test_bad_options(options, capsys):
     with pytest.raises(SystemExit):
-        train_faces.main(["--sample-rate", "0"])
-    assert "--sample-rate must be in (0, 1], got 0" in capsys.readouterr().err
+        train_faces.main(options.split())
+    assert f"{options.split()[0]} must be " in capsys.readouterr().err
+
+
+def test_a_gpu_that_is_not_there():
+    with pytest.raises(SystemExit, match=r"--gpus 0,99 must name each GPU once.* MXNet sees \d"):
+        train_faces.main(["--gpus", "0,99"])
+
+
+@pytest.mark.parametrize("name", ["resnet18_v2", "mobilenetv2_0.25", "squeezenet1.1"])
+def test_a_model_of_the_zoo_trains_in_colour_at_the_datas_size(arguments, name, tmp_path, capsys):
+    write_pairs(tmp_path / "lfw.bin")
+    train_faces.main([*arguments, "--backbone", name, "--steps", "1", "--batch-size", "16"])
+    assert "lfw.bin: accuracy" in capsys.readouterr().out
+    graph = mx.sym.load(f"{tmp_path}/output/backbone-symbol.json")
+    assert graph.infer_shape(data=(2, 3, 40, 32))[1] == [(2, 512)]
+
+
+def export_as_insightface(prefix, with_head=False):
+    """Returns the parameters of epoch 7. The file also has centres, which the graph may lack."""
+    net = mx.sym.Convolution(mx.sym.var("input") / 255, num_filter=2, kernel=(3, 3), name="conv")
+    net = mx.sym.FullyConnected(mx.sym.LeakyReLU(net, act_type="prelu", name="relu"), num_hidden=6)
+    net = mx.sym.BatchNorm(net, name="fc1")
+    whole = mx.sym.AmSoftmax(net, num_hidden=3, name="fc7")
+    executor = whole.simple_bind(mx.cpu(), input=(2, 3, 40, 32))
+    params = {n: a for n, a in executor.arg_dict.items() if n not in ("input", "fc7_label")}
+    for epoch in (3, 7):
+        for array in (*params.values(), *executor.aux_arrays):
+            array[:] = mx.nd.random.uniform(0.5, 1, array.shape)
+        graph = whole if with_head else net
+        mx.model.save_checkpoint(str(prefix), epoch, graph, params, executor.aux_dict)
+    return params
+
+
+@pytest.mark.parametrize("ending", ["", ",7", "-symbol.json", "-0007.params"])
+def test_an_exported_model_goes_on_from_its_weights(arguments, tmp_path, ending):
+    start = export_as_insightface(tmp_path / "r[1]")["conv_weight"].asnumpy()
+    arguments += ["--backbone", f"{tmp_path}/r[1]{ending}", "--gpus", "0,1"]
+    train_faces.main([*arguments, "--steps", "1"])
+    train_faces.main([*arguments, "--steps", "2", "--resume"])
+    trained = mx.nd.load(f"{tmp_path}/output/backbone-0000.params")["arg:conv_weight"].asnumpy()
+    assert 0 < np.abs(trained - start).max() < 0.05
+
+
+def test_a_backbone_that_cannot_serve_is_explained(arguments, tmp_path):
+    export_as_insightface(tmp_path / "whole", with_head=True)
+    export_as_insightface(tmp_path / "cut")
+    (tmp_path / "cut-0007.params").write_bytes(b"text")
+    train_faces.main([*arguments, "--steps", "1"])
+    for name, message in {
+        "resnet": "is neither an exported model.* nor one of alexnet, densenet121",
+        f"{tmp_path}/whole": r"must take images alone .* takes \['input', 'fc7_label'\]",
+        f"{tmp_path}/whole,4": "has no .*whole-0004.params beside it",
+        f"{tmp_path}/cut": "cut-0007.params cannot be read",
+        f"{tmp_path}/output/backbone": r"cannot take images of shape \(3, 40, 32\)",
+        "inceptionv3": r"cannot take images of shape \(3, 40, 32\)",
+    }.items():
+        with pytest.raises(SystemExit, match=f"error: .*{message}"):
+            train_faces.main([*arguments, "--backbone", name])
 
 
 def test_one_process_needs_no_mpi4py(arguments, monkeypatch):
@@ -128,12 +196,12 @@ def test_one_process_needs_no_mpi4py(arguments, monkeypatch):
 RUNS = """
 import sys
 sys.path.insert(0, sys.argv[1])
-import train_faces
-train_faces.draw = lambda *_: None
+import face_results, train_faces
+face_results.draw = lambda *_: None
 train_step = train_faces.Model.train_step
 
-def step_of_four(model, step, _):
-    result = train_step(model, step, 4)
+def step_at_one_rate(model, batch, _):
+    result = train_step(model, batch, 0)
     from mpi4py import MPI
     copied = [p for p in model.backbone.collect_params().values() if p.grad_req != "null"]
     copied += [p for p in model.head.collect_params().values() if p is not model.head.weight]
@@ -141,7 +209,7 @@ def step_of_four(model, step, _):
     assert MPI.COMM_WORLD.bcast(copies) == copies, "the ranks' copies differ"
     return result
 
-train_faces.Model.train_step = step_of_four
+train_faces.Model.train_step = step_at_one_rate
 for options in ("--head curricularface", "--head adaface --sample-rate 0.5"):
     for name, more in (("whole", "4"), ("resumed", "2"), ("resumed", "4 --resume")):
         output = f"{sys.argv[2]}/{options.split()[1]}-{name}"
@@ -150,6 +218,7 @@ for options in ("--head curricularface", "--head adaface --sample-rate 0.5"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("arguments")
 def test_two_ranks_resume_exactly(tmp_path):
     # Apart from the rest, into whose lines the progress bars would break.
@@ -165,33 +234,18 @@ def test_two_ranks_resume_exactly(tmp_path):
             np.testing.assert_array_equal(whole, resumed)
 
 
-def test_a_damaged_image_on_one_rank_ends_both(tmp_path):
-    write_records(tmp_path, records_of(np.repeat(np.arange(60), 2)))
-    training, _ = train_faces.load(tmp_path)
-    first, second = (
-        set(training.sample(32, np.random.default_rng([0, 0, rank])).images[:, 0, 0, 0].tolist())
-        for rank in range(2)
-    )
-    image = min(second - first)
-    damaged = {image + 1: pack(float(image // 2), b"text")}
-    write_records(tmp_path, {**records_of(np.repeat(np.arange(60), 2)), **damaged})
-    # This fault comes before the training's first exchange.
-    options = ["--data", tmp_path, "--output", tmp_path, "--head", "adaface"]
+@pytest.mark.slow
+def test_two_ranks_train_past_a_damaged_image(tmp_path):
+    write_records(tmp_path, {**records_of(), 2: pack(0.0, bytes(99))})
+    options = ["--data", tmp_path, "--output", tmp_path, "--steps", 2]
     status, output = launch(2, train_faces.__file__, *options)
-    assert status != 0
-    assert f"on rank 1: {tmp_path}/train.rec: record {image + 1} is not an image" in output
-    assert "Traceback" not in output
+    assert status == 0, output
+    assert f"skipping {tmp_path}/train.rec: record 2: not an image" in output
 
 
+@pytest.mark.slow
 def test_data_that_one_rank_lacks_ends_both(arguments):
     other_rank = [":", "-n", 1, sys.executable, train_faces.__file__, "--data", "nowhere"]
     status, output = launch(1, train_faces.__file__, *arguments, *other_rank)
     assert status != 0
     assert "error on rank 1: nowhere is not a folder" in output
-
-
-def test_comparison_reads_target_logits_off_the_heads():
-    logits = compare_heads.target_logits(gluon.ArcFace(2, in_units=3, scale=1.0))
-    np.testing.assert_allclose(logits, ref.arc(0.5)(np.radians(compare_heads.DEGREES)), atol=1e-6)
-    table = compare_heads.table({"a": [0.90, 0.94], "b": [0.91, 0.97]})
-    assert table.endswith("| `b` | 0.940 | 0.910 | 0.970 | +0.020 ± 0.010 |")

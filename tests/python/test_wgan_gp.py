@@ -1,15 +1,18 @@
 """The example of a gradient penalty."""
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import wgan_gp
-from face_data import HEIGHT, WIDTH, read_orl
+from face_data import read_orl
+from wgan_gp import HEIGHT, WIDTH
 
 
+@pytest.mark.slow
 def test_the_penalty_holds_the_slope_and_the_images_approach_the_faces(tmp_path):
     slope = wgan_gp.main(["--steps", "60", "--output", str(tmp_path / "new")])
     assert 0.8 < slope < 2
     with Image.open(tmp_path / "new/wgan_gp.png") as picture:
         made = np.asarray(picture, float).reshape(2, HEIGHT, 12, WIDTH).mean(axis=(0, 2))
-    assert np.corrcoef(read_orl().mean_face().ravel(), made.ravel())[0, 1] > 0.5
+    assert np.corrcoef(read_orl().images.mean(axis=0).ravel(), made.ravel())[0, 1] > 0.5
