@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+import mxop_ext
+
 from .jobs import ALONE, Case
 
 OURS = "mxop_ext"
@@ -188,6 +190,8 @@ class Arena:
 
 
 def _peers_of(case: Case) -> tuple[str, ...]:
+    if case.variant == "bfloat16" and not mxop_ext.runtime_info().isa.startswith("avx512"):
+        return ()  # There MXNet refuses the type, and PyTorch emulates it fifty times as slowly.
     if case.variant or case in ALONE:
         return _PEERS_OF_VARIANT.get(case.variant, ())
     if case.job == "matmul" and (

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from .measure import BLAS, CHUNKED, OURS, PEERS, PLAIN, Machine, Row, Timing
 
-_COLUMNS = ["Job", OURS, *PEERS, "Ratio", "Of the limit", "Extra MiB (best peer)"]
+_COLUMNS = ["Case", OURS, *PEERS, "Ratio", "Of the limit", "Extra MiB (best peer)"]
 _CLIFF = 0.9
 _ERRORS = ["Error: loss", "data's gradient", "weight's gradient"]
 
@@ -96,7 +96,7 @@ def products_table(rows: list[Row]) -> str:
         names = [name for name in (OURS, CHUNKED) if name in row.timings]
         return [*_against(row, BLAS), " / ".join(str(_extra_memory(row, n)) for n in names)]
 
-    columns = ["Job", OURS, "Bare products", "Share of their speed", f"Extra MiB / {CHUNKED}'s"]
+    columns = ["Case", OURS, "Bare products", "Share of their speed", f"Extra MiB / {CHUNKED}'s"]
     return _table(columns, (cells(row) for row in rows if BLAS in row.timings))
 
 
@@ -140,7 +140,7 @@ def sampled_table(rows: list[Row]) -> str:
 def second_order_table(rows: list[Row]) -> str:
     """Returns the times of a critic's step."""
     lines = ([*_against(row, "PyTorch"), _peaks(row)] for row in rows)
-    return _table(["Job", OURS, "PyTorch", "Ratio", "Peak MiB"], lines)
+    return _table(["Case", OURS, "PyTorch", "Ratio", "Peak MiB"], lines)
 
 
 def _curves(rows: list[Row]) -> dict[tuple[str, str], dict[int, float]]:
@@ -154,7 +154,7 @@ def _curves(rows: list[Row]) -> dict[tuple[str, str], dict[int, float]]:
 
 def sweep_table(rows: list[Row]) -> str:
     """Returns each curve's lowest and highest point."""
-    lines = [_line(["Job", "Lowest ratio", "Highest ratio"]), "|---|--:|--:|"]
+    lines = [_line(["Operator", "Lowest ratio", "Highest ratio"]), "|---|--:|--:|"]
     for key, curve in _curves(rows).items():
         sides = sorted(curve, key=curve.__getitem__)
         extremes = [f"{curve[n]:.2f} at {n}" for n in (sides[0], sides[-1])]
@@ -175,7 +175,7 @@ def shapes_table(rows: list[Row]) -> str:
         figures = [f"{ratio:.2f}" for ratio in (max(ratios), np.median(ratios), lowest)]
         return [job, *counts, *figures, title.removeprefix(job).strip()]
 
-    columns = ["Job", "Cases", f"Below {_CLIFF}", "Highest ratio", "Median", "Lowest", "at"]
+    columns = ["Operator", "Cases", f"Below {_CLIFF}", "Highest ratio", "Median", "Lowest", "at"]
     return _table(columns, map(cells, jobs))
 
 

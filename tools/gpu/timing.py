@@ -175,7 +175,7 @@ def report(library: Library, emulated: bool) -> bool:
     else:
         print(f"{torch.cuda.get_device_name()}, {with_torch.VERSION} (eager)")
     print("The errors are those of the loss / the data's gradient / the weight's, against float64.")
-    print("| Job | Precision | mxop_ext ms | PyTorch ms | Ratio | Our errors | PyTorch's |")
+    print("| Case | Precision | mxop_ext ms | PyTorch ms | Ratio | Our errors | PyTorch's |")
     print("|---|---|--:|--:|--:|---|---|")
     for case in CASES:
         if emulated:
