@@ -48,6 +48,12 @@ for _ in range(50):
     trainer.step(8)
     losses.append(loss.mean().asscalar())
 assert losses[-1] < losses[0] / 10, losses
+
+import os, PIL.Image  # The wheel brings Pillow.
+
+os.makedirs("faces/one", exist_ok=True)
+PIL.Image.new("L", (4, 5)).save("faces/one/1.png")
+assert mxop_ext.data.FaceFolders("faces")[0][0].shape == (5, 4, 3)
 """
 
 
@@ -250,7 +256,7 @@ class Trials:
         self._run(*load, fails=True, says=("is not installed", "--force-reinstall mxnet-native"))
 
     def mxnet2(self) -> None:
-        """The contract suite passes on MXNet 2.0.0b1, and each host refuses the other's library."""
+        """The contract suite passes on MXNet 2.0.0b1, and each refuses the other's library."""
         python = self._environment("mxnet2", "mxnet==2.0.0b1", "setuptools", "pytest", "hypothesis")
         commands = documented("docs/install.md", "pip install scikit-build-core")
         self._type(python, *commands, CXXFLAGS="-O1")  # The suite has large examples.

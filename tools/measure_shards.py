@@ -1,4 +1,4 @@
-"""Checks the formulas of docs/sharding.md against runs of the sharded head, on Linux.
+"""Checks the formulas of docs/sharding-costs.md against runs of the sharded head, on Linux.
 
     python tools/measure_shards.py [--classes 600000] [--dim 512] [--batch 192]
 
@@ -20,12 +20,14 @@ from typing import Any
 
 from benchmark.worker import resident_bytes
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/python"))
+
+from mpi.traffic import NOTES_PER_PEER, SUMMARY, CountingComm
+
 MIB = 1 << 20
-SUMMARY = 3  # The float64 numbers that sum up a row.
 STATES = {"sgd": 1, "adam": 2}
 STEPS = 3
 MEMORY_TOLERANCE = 0.1
-NOTES_PER_PEER = 400
 
 
 @dataclass(frozen=True)
@@ -52,23 +54,6 @@ class Job:
         copies = 1 if self.sample_rate == 1 else 4
         rows = (1 + STATES[self.optimizer]) * centres + copies * used + 8 * self.batch
         return 4 * self.dim * rows + min(192 * MIB, 4 * self.batch * used)
-
-
-class CountingComm:
-    """Stands in for a communicator, and notes the size of every message that is sent."""
-
-    def __init__(self, comm: Any) -> None:
-        self.array_bytes = self.note_bytes = 0
-        self._comm = comm
-        self.Irecv = comm.Irecv  # Any other call would go uncounted, so it is an error.
-
-    def Isend(self, message: Any, peer: int, tag: int) -> Any:
-        """Counts the message and sends it."""
-        if bytes(message[:2]) == b'["' and bytes(message[-1:]) == b"]":
-            self.note_bytes += len(message)
-        else:
-            self.array_bytes += len(message)
-        return self._comm.Isend(message, peer, tag)
 
 
 def run_rank(job: Job) -> None:
@@ -135,7 +120,7 @@ def main() -> int:
     if arguments.batch < 6 or arguments.batch % 6:
         parser.error(f"--batch must be a positive multiple of 6, got {arguments.batch}")
     print(
-        "| Ranks | Rate | Optimiser | Bytes sent: formula | counted | Bytes of notes "
+        "| Ranks | Rate | Optimiser | Bytes sent: formula | counted | Control bytes "
         "| Memory in MiB: formula | measured |\n" + "|---" * 8 + "|"
     )
     sizes = arguments.classes, arguments.dim, arguments.batch

@@ -3,11 +3,11 @@
 import functools
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from gpu import build
-
+ROOT = Path(__file__).resolve().parents[2]
 ASAN, TSAN = "address,undefined", "thread"
 FAULTS = [
     ("global_overflow", ASAN, "heap-buffer-overflow"),
@@ -39,8 +39,8 @@ def program():
 
     @functools.cache
     def build_for(sanitizer):
-        folder = build.ROOT / {ASAN: "build/sanitized", TSAN: "build/check_gpu/tsan"}[sanitizer]
-        build.run("cmake", "--build", folder, "--target", "planted_faults")
+        folder = ROOT / {ASAN: "build/sanitized", TSAN: "build/check_gpu/tsan"}[sanitizer]
+        subprocess.run(["cmake", "--build", folder, "--target", "planted_faults"], check=True)
         return folder / "tests/cuda/planted_faults"
 
     return build_for

@@ -21,6 +21,16 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "kernel: runs again for each instruction set and thread count, and sanitized"
     )
+    config.addinivalue_line("markers", "slow: left to `tools/run test-slow`")
+
+
+def pytest_sessionstart():
+    """A run that asks for an instruction set must not pass on another one."""
+    if isa := os.environ.get("MXOP_MAX_ISA"):
+        info = mxop_ext.runtime_info()
+        threads = int(os.environ.get("OMP_NUM_THREADS", info.threads))
+        if (info.isa, info.threads) != (isa, threads):
+            raise pytest.UsageError(f"asked for {isa} and {threads} threads, but this is {info}")
 
 
 def _device():

@@ -13,12 +13,7 @@ import mxop_ext
 
 ISAS = ["baseline", "avx2", "avx512", "avx512bf16"]
 
-
-@pytest.mark.kernel
-def test_configuration_is_the_requested_one():
-    info = mxop_ext.runtime_info()
-    assert info.isa == os.environ.get("MXOP_MAX_ISA", info.isa)
-    assert info.threads == int(os.environ.get("OMP_NUM_THREADS", info.threads))
+pytestmark = pytest.mark.slow
 
 
 # The last two sets differ in the products of bfloat16 only, so they share the thread counts.

@@ -11,10 +11,10 @@ import pytest
 import checks
 import modes
 import mxop_ext
+import registry
 from contract_cases import each, each_dtype, each_mode, each_record, first_example
 from mxop_ext._invoke import operator_function
 from records import RECORDS
-from stress import registry
 from test_contract_unusual import WITHOUT_RECORD
 
 pytestmark = pytest.mark.contract

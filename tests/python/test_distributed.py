@@ -1,4 +1,4 @@
-"""The sharded head on real ranks. The checks themselves are in the scripts of mpi/."""
+"""Faults that end all ranks, or that keep a head from connecting."""
 
 import sys
 
@@ -11,18 +11,6 @@ from mxop_ext.gluon import ArcFace
 
 def read_logs(folder):
     return "".join(log.read_text() for log in folder.glob("*.log"))
-
-
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_training_and_checkpoints(ranks, tmp_path):
-    # A file for each rank, since MXNet writes a notice in pieces, which would mix.
-    options = ["-errfile-pattern", tmp_path / "%r.log"]
-    status, output = launch(ranks, HERE / "healthy.py", tmp_path, options=options)
-    logged = read_logs(tmp_path).splitlines()
-    complaints = "\n".join(line for line in logged if "lazy_update" not in line)
-    assert status == 0, output + complaints
-    assert not complaints
-    assert sorted(output.splitlines()) == [f"rank {rank} passed" for rank in range(ranks)]
 
 
 @pytest.mark.parametrize(

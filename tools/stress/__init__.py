@@ -1,4 +1,4 @@
-"""Long runs, threads, errors, memory limits and fuzzing. docs/long-jobs.md has the results.
+"""Long runs, threads, errors, memory limits and fuzzing. docs/testing.md has the results.
 
 The checks take their operators from tests/python/records and from MXNet's registry.
 """

@@ -11,9 +11,9 @@ import mxnet as mx
 import numpy as np
 
 import mxop_ext
+import registry
 from records import RECORDS
 
-from . import registry
 from .workload import Model, examples, verify
 
 

@@ -22,10 +22,10 @@ import mxnet as mx
 import numpy as np
 
 import modes
+import registry
 from mxop_ext._invoke import operator_function
 from records import RECORDS
 
-from . import registry
 from .workload import examples, memory_cap, outcome
 
 Case = dict[str, Any]

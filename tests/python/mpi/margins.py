@@ -120,6 +120,8 @@ def check_topk_logits_and_outliers():
         np.testing.assert_array_equal(np.concatenate(WORLD.allgather(found)), far)
     with raises(ValueError, f"k must be an integer in [1, 11], got 12 {ON_LAST}"):
         head.topk(rows, 12 if RANK == LAST else 1)
+    with raises(TypeError, "Load the head's checkpoint into one without comm"):
+        head.logits(mx.sym.var("data"))
 
 
 def check_an_assignment_must_reach_all_ranks():

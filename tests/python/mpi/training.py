@@ -12,7 +12,6 @@ from mxnet.contrib.amp.amp import bfloat16
 
 import mxop_ext
 from checks import assert_close, widen
-from measure_shards import NOTES_PER_PEER, SUMMARY, CountingComm
 from mpi.common import (
     CLASSES,
     DIM,
@@ -28,6 +27,7 @@ from mpi.common import (
     to_nd,
 )
 from mpi.launch import PATIENCE
+from mpi.traffic import NOTES_PER_PEER, SUMMARY, CountingComm
 from mxop_ext._mpi import autograd
 from mxop_ext.distributed import (
     RankError,
@@ -333,6 +333,7 @@ def check_traffic_is_the_documented_one_whatever_the_classes():
 
 
 def check_steps_leave_nothing_behind():
+    compare(problem(ROWS))
     gc.collect()
     mx.nd.waitall()
     # MXNet's thread lets go of the last pass only after it has reported it done.
