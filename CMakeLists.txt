@@ -5,7 +5,7 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(mxop_ext VERSION ${version} LANGUAGES CXX)
 
 option(MXOP_CUDA "Build the CUDA kernels" OFF)
-option(MXOP_STANDALONE "Build only the CUDA kernels' host without MXNet, from MXOP_HEADERS" OFF)
+option(MXOP_STANDALONE "Build only the CUDA kernels' standalone runner without MXNet, from MXOP_HEADERS" OFF)
 option(MXOP_WERROR "Treat warnings as errors" OFF)
 option(MXOP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(MXOP_SANITIZE_THREADS "For tests: run the emulated CUDA kernels under ThreadSanitizer" OFF)

@@ -28,7 +28,8 @@ class Server(contextlib.ExitStack):
     def start(self):
         # A file for each rank, since MXNet writes a notice in pieces, which would mix.
         options = ["-errfile-pattern", self.folder / "%r.log"]
-        command = on_ranks(self.ranks, HERE / "serve.py", self.folder, options=options)
+        script = ["-m", "mpi4py", HERE / "serve.py"]  # So that one rank's error ends them all.
+        command = on_ranks(self.ranks, *script, self.folder, options=options)
         self.process = self.enter_context(started(command, stdin=subprocess.PIPE))
 
     def complaints(self):
