@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import glob
+import json
 import re
+import zlib
 from pathlib import Path
 
 import mxnet as mx
@@ -70,11 +72,18 @@ def _imported(symbol: Path, params: Path, devices: list[mx.Context]) -> mx.gluon
                 f"{symbol} must take images alone and end at the embeddings, but it takes "
                 f"{inputs} and gives {graph.list_outputs()}"
             )
-        net = mx.gluon.SymbolBlock(graph.flatten(), mx.sym.var(inputs[0]))
+        net = mx.gluon.SymbolBlock(graph.flatten(), mx.sym.var(inputs[0], dtype="float32"))
         net.collect_params().load(str(params), devices, ignore_extra=True, cast_dtype=True)
     except mx.MXNetError as error:
         raise BackboneError(f"{symbol} or {params} cannot be read: {cause_of(error)}") from None
     return net
+
+
+def fingerprint(net: mx.gluon.HybridBlock) -> str:
+    """Tells networks apart by their operators, whatever their files and nodes are named."""
+    nodes = json.loads(net(mx.sym.var("data")).tojson())["nodes"]
+    operators = [(n["op"], n.get("attrs")) for n in nodes if n["op"] not in ("null", "Flatten")]
+    return f"of checksum {zlib.crc32(json.dumps(operators, sort_keys=True).encode()):08x}"
 
 
 def cause_of(error: Exception) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import importlib.util
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,21 +111,24 @@ def read_orl(colour: bool = False) -> Faces:
     source = FaceFolders(Path(spec.origin).parent / "datasets/ORL_faces")
     # The folder also holds a JPEG that is not part of the data set.
     indices = [index for index in range(len(source)) if source.path(index).suffix == ".pgm"]
-    return Faces.read(source, indices, _usual_shape(source) if colour else SMALL)
+    return Faces.read(source, indices, _shape(source, colour))
 
 
-def load(folder: Path | None, colour: bool = False) -> tuple[TrainingSet, Faces]:
+def load(
+    folder: Path | None, colour: bool = False, max_damaged: int | None = None
+) -> tuple[TrainingSet, Faces]:
     """Returns the people to train on, and the last ones to test on. Both are SMALL or in colour."""
     training: TrainingSet
     if folder is None:
         training, test = _split_in_memory(read_orl(colour))
-    else:
-        packed = any((folder / name).exists() for name in ("train.rec", "train.idx"))
-        source = FaceRecords(folder) if packed else FaceFolders(folder, skip=_is_output)
-        if packed or colour:
-            training, test = _split_on_disk(source, _usual_shape(source) if colour else SMALL)
-        else:
-            training, test = _split_in_memory(Faces.read(source, range(len(source)), SMALL))
+    elif any((folder / name).exists() for name in ("train.rec", "train.idx")):
+        training, test = _split_on_disk(FaceRecords(folder, max_damaged=max_damaged), colour)
+    elif colour:
+        source = FaceFolders(folder, max_damaged=max_damaged, skip=_is_output)
+        training, test = _split_on_disk(source, colour)
+    else:  # All is read before the training, so no amount of damage can distort that.
+        source = FaceFolders(folder, max_damaged=sys.maxsize, skip=_is_output)
+        training, test = _split_in_memory(Faces.read(source, range(len(source)), SMALL))
     if test.people < 2 or test.counts().max() < 2:
         raise DataError(
             "the test takes the last people, in the order of their folders' names or their labels, "
@@ -144,7 +148,10 @@ def _is_output(folder: Path) -> bool:
     return any((folder / mark).exists() for mark in marks)
 
 
-def _usual_shape(source: Source) -> Shape:
+def _shape(source: Source, colour: bool) -> Shape:
+    """In colour, the size that most of some images have."""
+    if not colour:
+        return SMALL
     some = np.unique(np.linspace(0, len(source) - 1, 32, dtype=int))
     height, width, _ = collections.Counter(source[i][0].shape for i in some).most_common(1)[0][0]
     return 3, height, width
@@ -169,7 +176,8 @@ def _split_in_memory(faces: Faces) -> tuple[Faces, Faces]:
     )
 
 
-def _split_on_disk(source: Source, shape: Shape) -> tuple[FacesOnDisk, Faces]:
+def _split_on_disk(source: Source, colour: bool) -> tuple[FacesOnDisk, Faces]:
+    shape = _shape(source, colour)
     if test := _last_people(source):
         training = FacesOnDisk(source, range(min(test[min(test)])), np.arange(min(test)), shape)
     else:

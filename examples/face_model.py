@@ -11,7 +11,7 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from face_backbones import BackboneError, cause_of, make_backbone
+from face_backbones import BackboneError, cause_of, fingerprint, make_backbone
 from face_data import Faces, TrainingSet
 from mxop_ext import distributed, gluon
 from ranks import Ranks
@@ -98,7 +98,9 @@ class Model:
 
     def identity(self) -> dict[str, object]:
         """Returns what a resumed run must share with the saved one, each under its wording."""
+        chosen = {"--backbone {}": fingerprint(self.backbone)} if self.settings.backbone else {}
         return {
+            **chosen,
             "--head {}": self.settings.head,
             "--sample-rate {}": self.settings.sample_rate,
             "--seed {}": self.settings.seed,

@@ -35,8 +35,6 @@ def restore_old(folder: Path, model: Model) -> tuple[int, dict[str, Any]]:
         raise mxop_ext.CheckpointError(f"{folder} was not saved by this example") from None
     if identity != model.identity():
         return found.step, identity
-    if model.settings.backbone is not None:
-        raise mxop_ext.CheckpointError(f"{folder} is of a run without --backbone")
     for name, parameter in model.head.collect_params().items():
         if (value := arrays.get("head_" + name.removeprefix(model.head.prefix))) is not None:
             parameter.set_data(mx.nd.array(value))

@@ -48,6 +48,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--learning-rate", type=float, help="at the start; it falls to zero")
     add("--gpus", type=gpu_numbers, default=[], metavar="0,1", help="by default the CPU")
     add("--workers", type=int, default=0, metavar="N", help="processes that decode the images")
+    add("--max-damaged", type=int, metavar="N", help="images that may be skipped")
     add("--sample-rate", type=float, help="the share of the classes in each step")
     add("--gradient-samples", type=int, metavar="K", help="other classes in an image's gradient")
     add("--steps", type=int, default=1000)
@@ -62,6 +63,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         ("batch_size", args.batch_size >= least_batch, f"at least {least_batch}"),
         ("learning_rate", 0 < args.learning_rate < float("inf"), "above 0"),
         ("workers", args.workers >= 0, "at least 0"),
+        ("max_damaged", (args.max_damaged or 0) >= 0, "at least 0"),
         ("sample_rate", 0 < args.sample_rate <= 1, "in (0, 1]"),
         ("gradient_samples", args.gradient_samples is None or args.gradient_samples > 0, "above 0"),
         ("steps", args.steps >= 1, "at least 1"),
@@ -83,8 +85,9 @@ def resume(folder: Path, model: Model) -> int:
             step, saved = found.step, dict(json.loads(found.extra))
         except (TypeError, ValueError):
             raise CheckpointError(f"{folder} was not saved by this example") from None
-    for text, value in model.identity().items():
-        if saved.get(text) != value:
+    identity = model.identity()
+    for text in {**identity, **saved}:
+        if saved.get(text) != (value := identity.get(text)):
             raise CheckpointError(
                 f"{folder} is of a run with {text.format(saved.get(text))}, "
                 f"but this one has {text.format(value)}"
@@ -126,7 +129,7 @@ def run(args: argparse.Namespace, ranks: Ranks) -> None:
     if ranks.connect() is not None:
         broadcast_parameters([])  # From this first exchange on, a rank that exits ends the others.
     devices = ranks.devices(args.gpus)
-    training, test = face_data.load(args.data, colour=args.backbone is not None)
+    training, test = face_data.load(args.data, args.backbone is not None, args.max_damaged)
     args.output.mkdir(parents=True, exist_ok=True)
     if args.data is None:
         print("The ORL faces, by AT&T Laboratories Cambridge.")

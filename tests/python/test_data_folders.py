@@ -107,7 +107,7 @@ def test_images_are_upright_despite_a_mistyped_tag(tmp_path, orientation, kind):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
-@pytest.mark.parametrize("tags", [b"Exif\0\0rubbish here", exif(6)[:18]])
+@pytest.mark.parametrize("tags", [b"Exif\0\0rubbish here", exif(6)[:10], exif(6)[:18]])
 def test_unreadable_tags_do_not_cost_the_image(tmp_path, tags, kind):
     assert read(tmp_path, "photo", encoded(RAMP, kind, exif=tags)).shape == (112, 96, 3)
 
@@ -117,10 +117,11 @@ def test_unreadable_tags_do_not_cost_the_image(tmp_path, tags, kind):
     [
         (encoded(RAMP, "JPEG")[:-200], "damaged or cut short"),
         (encoded(RAMP.astype("float32") / 255, "TIFF"), "its pixels have no fixed range"),
+        (encoded(RAMP.astype("int32"), "TIFF"), "its pixels have no fixed range"),
         (encoded(RAMP, "EPS"), "not an image"),  # Pillow would hand this program to Ghostscript.
         (None, "No such file"),
     ],
-    ids=["cut", "float", "postscript", "deleted"],
+    ids=["cut", "float", "int32", "postscript", "deleted"],
 )
 def test_a_bad_image_is_named_when_it_is_read(tmp_path, content, reason):
     write_folders(tmp_path)
@@ -128,7 +129,7 @@ def test_a_bad_image_is_named_when_it_is_read(tmp_path, content, reason):
     path.write_bytes(content) if content else path.unlink()
     with pytest.warns(DataWarning, match=f"skipping {path}: {reason}"):
         item = faces[2]
-    assert (level_of(item), item[1]) == (3, 1)
+    assert (level_of(item), item[1]) == (1, 0)
 
 
 def test_strays_are_named(tmp_path):

@@ -146,17 +146,18 @@ DAMAGE = {
     "not an image": replace(3, pack(0.0, b"text" * 10)),
     "damaged or cut short": replace(3, pack(0.0, picture(9)[:45])),
     "it holds no image": replace(3, pack(0.0)),
+    "not an im": replace(3, pack(1445.8, bytes(99))),
     "it has no label": replace(3, b"text"),
     "it is not at byte": without_magic,
 }
 
 
 @pytest.mark.parametrize("reason", DAMAGE)
-def test_a_damaged_image_gives_way_to_the_next_with_one_notice(tmp_path, reason):
+def test_a_damaged_image_gives_way_to_a_neighbour_with_one_notice(tmp_path, reason):
     write_records(tmp_path, records_of())
     DAMAGE[reason](tmp_path)
     faces, expected = FaceRecords(tmp_path), list(enumerate(LABELS))
-    expected[2] = (3, 1)
+    expected[2] = (1, 0) if reason in list(DAMAGE)[:2] else (3, 1)  # Those two keep their label.
     with pytest.warns(DataWarning, match=f"skipping .*train.rec: record 3: {reason}") as notices:
         passes = contents(faces), contents(faces)
     assert passes == (expected, expected)
@@ -170,13 +171,15 @@ def test_damage_at_either_end_of_a_set_without_a_header(tmp_path, key):
     records = records_of(header=False, arrays=True)
     write_records(tmp_path, {**records, key: records[key][:-30]})
     with pytest.warns(DataWarning, match=f"record {key}: "):
-        assert level_of(FaceRecords(tmp_path)[key]) == (key + 1) % 24
+        assert level_of(FaceRecords(tmp_path)[key]) == {0: 1, 23: 22}[key]
 
 
 def test_many_damaged_images_are_an_error(tmp_path):
-    write_records(tmp_path, {**records_of(), **{k: pack(0.0, bytes(99)) for k in range(1, 15, 2)}})
+    write_records(
+        tmp_path, {**records_of(), **{k: pack(k // 3, bytes(99)) for k in range(1, 21, 3)}}
+    )
     warnings.simplefilter("ignore", DataWarning)
-    with pytest.raises(DataError, match=r"too many damaged images: 7 .*record 13: not an image"):
+    with pytest.raises(DataError, match=r"too many damaged images: 7 .*record 19: not an image"):
         contents(FaceRecords(tmp_path))
     assert len(set(contents(FaceRecords(tmp_path, max_damaged=7)))) == 17
     with pytest.raises(DataError, match="too many damaged images: 1 "):
@@ -213,6 +216,6 @@ def test_both_data_sets_in_forked_workers_share_one_notice(tmp_path):
     command = [sys.executable, "-c", FORKING, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr
-    images = np.where(np.arange(24) == 5, 6, np.arange(24)).reshape(6, 4)
+    images = np.where(np.arange(24) == 5, 4, np.arange(24)).reshape(6, 4)
     assert result.stdout.splitlines() == [str(np.hstack([images, LABELS[images]]).tolist())] * 6
     assert result.stderr.count("record 6") == result.stderr.count("5.png") == 1

@@ -38,7 +38,12 @@ def exported(tmp_path):
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         names = [given.name for given in onnx.load(path).graph.input]
         assert len(names) == len(arrays)
-        return lambda *inputs: session.run(None, dict(zip(names, inputs or arrays)))[0]
+
+        def run(*inputs):
+            results = session.run(None, dict(zip(names, inputs or arrays)))
+            return results[0] if len(results) == 1 else results
+
+        return run
 
     return export
 
@@ -214,6 +219,50 @@ def test_the_advice_on_topk_works(exported):
     head.initialize()
     got = exported(mx.sym.topk(head.logits(X), k=3, dtype="int32"), values_of(head), x)()
     np.testing.assert_array_equal(got, head.topk(mx.nd.array(x), 3)[1].asnumpy())
+
+
+def test_layers_that_run_twice_and_outputs_in_the_symbols_order(exported):
+    dense, relu, x = nn.Dense(5, in_units=5), nn.Activation("relu"), normal(4, 5)
+    dense.initialize(mx.init.Normal(1))
+    loaded = mx.gluon.SymbolBlock(
+        dense(X), X, dense.collect_params()
+    )  # Each call copies its nodes.
+
+    def outputs(x):
+        once = relu(dense(x))
+        halves = once.split(axis=0, num_outputs=2)
+        return [relu(dense(once)), loaded(loaded(x)), halves[1], halves[0], once]
+
+    got = exported(mx.sym.Group(outputs(X)), values_of(dense), x)()
+    assert len(got) == 5
+    for result, expected in zip(got, outputs(mx.nd.array(x))):
+        assert_same(result, expected.asnumpy())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda F, x: x.flip(axis=3) + F.reverse(x, axis=(0, 1)),
+        lambda F, x: F.LRN(x, nsize=3),
+        lambda F, x: x.sum(axis=0, exclude=True),
+        lambda F, x: x.mean(axis=(-1, 1), exclude=True, keepdims=True),
+    ],
+    ids=["flip", "LRN", "sum", "mean"],
+)
+def test_what_mxnet_would_mistranslate(exported, function):
+    x = normal(5, 3, 4, 6)
+    run = exported(function(mx.sym, X), {}, x[:2], dynamic=True)
+    assert_same(run(x), function(mx.nd, mx.nd.array(x)).asnumpy())
+
+
+@pytest.mark.parametrize("array", [mx.nd.array, mx.np.array])
+def test_batch_norm_in_float16(exported, array):
+    x, (gamma, beta, mean, var) = normal(4, 3, dtype="float16"), np.abs(normal(4, 3))
+    names = ["bn_gamma", "bn_beta", "bn_moving_mean", "bn_moving_var"]
+    params = dict(zip(names, map(array, (gamma, beta, mean, var))))
+    got = exported(mx.sym.BatchNorm(X, name="bn"), params, x)()
+    assert got.dtype == np.float16
+    assert_same(got, (x.astype(float) - mean) / np.sqrt(var + 1e-3) + beta, 2)
 
 
 def loss_of_adaface():

@@ -56,7 +56,12 @@ def test_the_current_folder_with_strays_and_pair_files_again_and_again(
 ):
     write_folders(tmp_path, np.repeat(np.arange(5), 2))
     write_pairs(tmp_path / "LFW.BIN")
-    strays = ["notes.bin", "person 0/Thumbs.db", "person 1/._0.png", "person 2/cut.png"]
+    strays = [
+        "notes.bin",
+        "person 0/Thumbs.db",
+        "person 1/._0.png",
+        *(f"person 2/cut{n}.png" for n in range(12)),
+    ]
     for name in strays:
         (tmp_path / name).write_bytes(picture(0)[: 45 * (".png" in name)])
     monkeypatch.chdir(tmp_path)

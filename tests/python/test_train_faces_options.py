@@ -164,6 +164,19 @@ def test_an_exported_model_goes_on_from_its_weights(arguments, tmp_path, ending)
     train_faces.main([*arguments, "--steps", "2", "--resume"])
     trained = mx.nd.load(f"{tmp_path}/output/backbone-0000.params")["arg:conv_weight"].asnumpy()
     assert 0 < np.abs(trained - start).max() < 0.05
+    graph = tmp_path / "r[1]-symbol.json"
+    graph.write_text(graph.read_text().replace('"255"', '"128"'))
+    with pytest.raises(SystemExit, match="is of a run with --backbone of checksum"):
+        train_faces.main([*arguments, "--steps", "3", "--resume"])
+
+
+def test_many_damaged_images_end_the_run_unless_allowed(arguments, tmp_path):
+    records = records_of(np.repeat(np.arange(60), 2))
+    damaged = {key: pack(key // 2, bytes(99)) for key in range(1, 90, 2)}
+    write_records(tmp_path, {**records, **damaged})
+    with pytest.raises(SystemExit, match="too many damaged images: 11 "):
+        train_faces.main([*arguments, "--steps", "1"])
+    train_faces.main([*arguments, "--steps", "1", "--max-damaged", "45"])
 
 
 def test_a_backbone_that_cannot_serve_is_explained(arguments, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import mxnet as mx
 #: The attribute that tells a translation how many axes each of a node's inputs has.
 RANKS = "__input_ranks__"
 _NEED_RANKS = ("mxop_matmul", "L2Normalization", "LeakyReLU")
+# MXNet's defaults, where its exporter assumes others.
+_DEFAULTS = {"FullyConnected": {"flatten": "True"}, "LRN": {"knorm": "2"}}
 # The place of the input that each of these reads in training only.
 _LABEL_PLACES = {"AmSoftmax": 2, "LSoftmax": 2, "SoftmaxOutput": 1}
 
@@ -34,6 +37,11 @@ def is_set(attributes: dict[str, str], flag: str, default: bool = False) -> bool
     return attributes.get(flag, str(default)).lower() in ("true", "1")
 
 
+def axes_of(attributes: dict[str, str]) -> list[int]:
+    """Reads a node's ``axis``, which is a number or a list."""
+    return [int(axis) for axis in re.findall(r"-?\d+", attributes.get("axis", ""))]
+
+
 class Graph:
     """A symbol and its parameters, on their way to ONNX. `known` names what can be translated.
 
@@ -45,11 +53,12 @@ class Graph:
     def __init__(self, symbol: mx.sym.Symbol, params: dict[str, Any], known: set[str]) -> None:
         self._json = json.loads(symbol.tojson())
         self._nodes = self._json["nodes"]
+        self._make_names_unique()
         _require_known({node["op"] for node in self._nodes} - known)
         self.params = {
             name.removeprefix("arg:").removeprefix("aux:"): value for name, value in params.items()
         }
-        self._inputs = [name for name in symbol.list_inputs() if name not in self.params]
+        self._inputs = [name for name in self.symbol().list_inputs() if name not in self.params]
         read = [
             self._nodes[source[0]]["name"]
             for node in self._nodes
@@ -57,6 +66,26 @@ class Graph:
             if place != _LABEL_PLACES.get(node["op"])
         ]
         self.labels = set(self._inputs) - {*read, *symbol.list_outputs()}
+
+    def _make_names_unique(self) -> None:
+        """ONNX knows a value by its name alone, and a layer that runs twice repeats its names."""
+        nodes, heads = self._nodes, self._json["heads"]
+        variables: dict[str, int] = {}
+        for source in [*(source for node in nodes for source in node["inputs"]), *heads]:
+            if nodes[source[0]]["op"] == "null":  # Two of one name are one parameter.
+                source[0] = variables.setdefault(nodes[source[0]]["name"], source[0])
+        taken = set(variables)
+        for place in dict.fromkeys([*(head[0] for head in heads), *range(len(nodes))]):
+            if nodes[place]["op"] != "null":
+                if nodes[place]["name"] in taken:
+                    nodes[place]["name"] += f"~{place}"
+                taken.add(nodes[place]["name"])
+
+    def place_of_output(self, name: str) -> int:
+        """Returns where the symbol has an output. The exporter lists them as it meets them."""
+        heads = [(self._nodes[head[0]]["name"], head[1]) for head in self._json["heads"]]
+        names = [node for node, _ in heads]
+        return (names if name in names else [f"{node}{i}" for node, i in heads]).index(name)
 
     def inputs_for(self, shapes: Sequence[Any]) -> list[str]:
         """Returns the inputs that the caller's shapes describe. The labels' may be left out."""
@@ -71,14 +100,14 @@ class Graph:
     def prepare(self, shapes: dict[str, Any]) -> None:
         """Makes constants of the labels, and spells out the defaults that the exporter misses."""
         for node in self._nodes:
-            attributes = node.setdefault("attrs", {})
-            if node["op"] == "FullyConnected":
-                attributes["flatten"] = str(is_set(attributes, "flatten", True))
-            elif node["op"] == "BatchNorm" and is_set(attributes, "fix_gamma", True):
+            node["attrs"] = {**_DEFAULTS.get(node["op"], {}), **node.get("attrs", {})}
+            if node["op"] == "BatchNorm" and is_set(node["attrs"], "fix_gamma", True):
                 # MXNet ignores this gamma, which weight decay has often shrunk.
                 gamma = self._nodes[node["inputs"][1][0]]["name"]
-                self.params[gamma] = self.params[gamma].ones_like()
-        curious = [node for node in self._nodes if node["op"] in _NEED_RANKS]
+                self.params[gamma] = self.params[gamma].as_nd_ndarray().ones_like()
+        curious = [
+            n for n in self._nodes if n["op"] in _NEED_RANKS or is_set(n["attrs"], "exclude")
+        ]
         sources = [source for node in curious for source in node["inputs"]]
         everything = self.symbol(heads=sources + self._json["heads"])
         known = {**{name: value.shape for name, value in self.params.items()}, **shapes}
@@ -89,7 +118,11 @@ class Graph:
             raise ValueError(f"export_model: in_shapes leave some shapes unknown, got {shapes}")
         ranks = (len(shape) for shape in outputs)
         for node in curious:
-            node["attrs"][RANKS] = json.dumps([next(ranks) for _ in node["inputs"]])
+            attributes, own = node["attrs"], [next(ranks) for _ in node["inputs"]]
+            attributes[RANKS] = json.dumps(own)
+            if is_set(attributes, "exclude"):  # Of a reduction. The exporter would ignore it.
+                others = set(range(own[0])) - {axis % own[0] for axis in axes_of(attributes)}
+                attributes.update(exclude="False", axis=str(sorted(others)))
         for name, shape in zip(everything.list_arguments(), arguments):
             if name in self.labels:
                 self.params[name] = mx.nd.zeros(shape, mx.cpu())

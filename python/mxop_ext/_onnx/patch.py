@@ -113,6 +113,7 @@ def _prepared(convert: Callable[..., Any], known: set[str]) -> Callable[..., Any
         if options.get("dynamic"):
             shapes = open_shapes or [[None] * len(shape) for shape in shapes]
         _declare_inputs(result, zip(given, dtypes, shapes))
+        result.output.sort(key=lambda output: graph.place_of_output(output.name))
         return result
 
     return prepare_and_convert

@@ -11,7 +11,7 @@ from mxnet.onnx.mx2onnx._op_translations import _op_translations_opset12 as mxne
 from mxnet.onnx.mx2onnx._op_translations import _op_translations_opset13 as mxnets_later
 from onnx import helper, numpy_helper
 
-from .graph import RANKS, is_set
+from .graph import RANKS, axes_of, is_set
 
 
 class Node:
@@ -34,8 +34,10 @@ class Node:
         """Adds a constant."""
         return self.add("Constant", value=numpy_helper.from_array(np.array(value).astype(dtype)))
 
-    def cast(self, value: str, dtype: Any) -> str:
-        """Adds a conversion."""
+    def cast(self, value: str, dtype: Any, of: Any = None) -> str:
+        """Adds a conversion, unless the value is `of` that type already."""
+        if of is not None and of == dtype:
+            return value
         return self.add("Cast", value, to=numpy_helper.from_array(np.zeros(1, dtype)).data_type)
 
     def swap_last_axes(self, value: str, rank: int) -> str:
@@ -60,8 +62,7 @@ def _matmul(node: Node) -> None:
     operands, added_axes = [], []
     sides = zip(node.inputs, node.dtypes, node.ranks, ("transa", "transb"), (-2, -1))
     for value, dtype, rank, flag, axis in sides:
-        if dtype != node.dtype:
-            value = node.cast(value, node.dtype)
+        value = node.cast(value, node.dtype, of=dtype)
         if rank == 1:  # onnxruntime gives wrong values for a transposed batch times a vector.
             value = node.add("Unsqueeze", value, node.constant([axis]))
             added_axes.append(axis)
@@ -88,15 +89,31 @@ def _l2_normalization(node: Node) -> None:
     summed = {"instance": axes[1:], "channel": axes[1:2], "spatial": axes[2:]}
     # float16 holds neither the sums nor the default eps.
     wide = np.promote_types(node.dtype, np.float32)
-    value = node.inputs[0] if wide == node.dtype else node.cast(node.inputs[0], wide)
+    value = node.cast(node.inputs[0], wide, of=node.dtype)
     if over := list(summed[node.attributes.get("mode", "instance")]):
         squares = node.add("ReduceSumSquare", value, axes=over, keepdims=1)
     else:  # ONNX takes no axes for all.
         squares = node.add("Mul", value, value)
     eps = node.constant(float(node.attributes.get("eps", 1e-10)), wide)
     unit = node.add("Div", value, node.add("Sqrt", node.add("Add", squares, eps)))
-    if wide != node.dtype:
-        node.cast(unit, node.dtype)
+    node.cast(unit, node.dtype, of=wide)
+
+
+def _batch_norm(node: Node) -> None:
+    """Beside float16 data MXNet keeps the parameters in float32, and ONNX wants one type."""
+    if axes_of(node.attributes) not in ([], [1]):
+        raise NotImplementedError("ONNX has BatchNorm only along axis 1. Transpose its input.")
+    value, wide = node.cast(node.inputs[0], node.dtypes[1], of=node.dtype), node.dtypes[1]
+    eps = float(node.attributes.get("eps", 1e-3))
+    result = node.add("BatchNormalization", value, *node.inputs[1:], epsilon=eps)
+    node.cast(result, node.dtype, of=wide)
+
+
+def _flip(node: Node) -> None:
+    """MXNet's translation holds for the exported shape only."""
+    axes = axes_of(node.attributes)
+    last, before_first = (node.constant([place] * len(axes)) for place in (-1, -(2**63)))
+    node.add("Slice", node.inputs[0], last, before_first, node.constant(axes), last)
 
 
 def _prelu(node: Node) -> None:
@@ -171,6 +188,8 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {
     "AmSoftmax": _translation(_margin_layer),
     "LSoftmax": _translation(_margin_layer),
     "L2Normalization": _translation(_l2_normalization),
+    "BatchNorm": _translation(_batch_norm),
+    "reverse": _translation(_flip),
     "LeakyReLU": _leaky_relu,
     "null": _variable,
     "log2": _translation(_log2),

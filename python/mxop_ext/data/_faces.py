@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import mxnet as mx
@@ -38,6 +40,10 @@ class Faces(mx.gluon.data.Dataset):
         self._size = checked_size(owner, size)
         self._damaged = _SharedFlags(count)
 
+    def label(self, index: int) -> int:
+        """Returns an image's label, without decoding the image."""
+        raise NotImplementedError
+
     def _read(self, index: int) -> tuple[bytes, int]:
         """Returns the encoded image and its label, or raises DamageError."""
         raise NotImplementedError
@@ -54,16 +60,22 @@ class Faces(mx.gluon.data.Dataset):
         return self._count
 
     def __getitem__(self, index: int) -> tuple[mx.nd.NDArray, int]:
-        """Returns the image and its label. For a damaged one, those of the next whole one."""
-        first = self._position(index)
-        for step in range(self._count):
-            place = (first + step) % self._count
+        """Returns the image and its label. For a damaged one, those of a whole neighbour."""
+        for place in self._candidates(self._position(index)):
             try:
                 content, label = self._read(place)
                 return to_mxnet(decode(content, self._size), mx.cpu()), label
             except DamageError as error:
                 self._note_damage(place, error)
         raise DataError(f"{self._name} has no image that can be read")
+
+    def _candidates(self, first: int) -> Iterator[int]:
+        """The same person's neighbours come first, so a split of the set by person stays clean."""
+        yield first
+        label = self.label(first)
+        for side in (range(first + 1, self._count), range(first - 1, -1, -1)):
+            yield from itertools.takewhile(lambda place: self.label(place) == label, side)
+        yield from itertools.chain(range(first + 1, self._count), range(first))
 
     def _note_damage(self, index: int, error: DamageError) -> None:
         flags = self._damaged.values

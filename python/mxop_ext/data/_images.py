@@ -7,6 +7,7 @@ import functools
 import io
 import numbers
 import re
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import DamageError
+
+# Pillow holds 16 bits of these formats in its mode for 32.
+_ALSO_16_BITS = [("I", "PPM"), ("I", "PNG")]
 
 
 @functools.cache
@@ -51,7 +55,7 @@ def decode(content: bytes, size: tuple[int, int] | None = None) -> NDArray[np.ui
         image.load()
         # Once the tags are read, their bytes must go. Pillow would write them anew for the turned
         # image, and fail on any that a camera has given the wrong type.
-        with contextlib.suppress(SyntaxError):  # The pixels are whole even if the tags are not.
+        with contextlib.suppress(SyntaxError, struct.error):  # Broken tags cost no pixels.
             image.getexif()
         image.info.clear()
         ImageOps.exif_transpose(image, in_place=True)
@@ -62,7 +66,10 @@ def decode(content: bytes, size: tuple[int, int] | None = None) -> NDArray[np.ui
     except Exception as error:  # Pillow's decoders raise errors of a dozen kinds.
         raise DamageError(f"damaged or cut short ({error})") from None
     if image.mode[0] in "IF":  # Grey of more than 8 bits, which Pillow would clip.
-        image = Image.fromarray(_high_bytes(np.asarray(image)))
+        if not (image.mode.startswith("I;16") or (image.mode, image.format) in _ALSO_16_BITS):
+            raise DamageError("its pixels have no fixed range; save it with 8 or 16 bits")
+        # The upper byte is what Pillow keeps of 16-bit colour, and OpenCV of both.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image.convert("RGB")
     if size:
         image = ImageOps.fit(image, size[::-1], Image.Resampling.LANCZOS)
@@ -78,13 +85,6 @@ def _without_crlf(content: bytes) -> bytes:
     if header and len(content) - header.end() == int(header[1]) * int(header[2]):
         return header[0].replace(b"\r\n", b"\n") + content[header.end() :]
     return content.replace(b"\r\n", b"\n")
-
-
-def _high_bytes(grey: NDArray[Any]) -> NDArray[np.uint8]:
-    """Narrows 16 bits as Pillow does in colour images, and OpenCV in all."""
-    if grey.dtype.kind == "f" or grey.min() < 0 or grey.max() >= 2**16:
-        raise DamageError("its pixels have no fixed range; save it with 8 or 16 bits")
-    return (grey >> 8).astype(np.uint8)
 
 
 def to_mxnet(pixels: NDArray[Any], ctx: mx.Context) -> mx.nd.NDArray:

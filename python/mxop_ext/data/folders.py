@@ -24,7 +24,7 @@ class FaceFolders(Faces):
     An item is an upright RGB image, as a uint8 NDArray of shape (H, W, 3), and its person's number.
     People are numbered in the order of their folders' names, with s2 before s10. Deeper folders and
     links are followed. Whatever is left out gets one :class:`DataWarning`. In place of a damaged
-    image comes the next whole one, with its own label.
+    image comes a whole neighbour, of the same person if there is one.
 
     Args:
         folder: It holds the people's folders.

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._faces import Faces
+from ._images import decode
 from ._record_file import RecordFile
 from .errors import DamageError, DataError
 
@@ -24,8 +25,8 @@ class FaceRecords(Faces):
     """One of InsightFace's data sets, as a Gluon ``Dataset`` that stays on disk.
 
     An item is an upright RGB image, as a uint8 NDArray of shape (H, W, 3), and its stored label.
-    A damaged image gets one :class:`DataWarning`, and in its place comes the next whole one, with
-    its own label.
+    A damaged image gets one :class:`DataWarning`, and in its place comes a whole neighbour, of the
+    same person if there is one.
 
     Args:
         folder: It holds ``train.rec``, ``train.idx`` and perhaps ``property``.
@@ -96,16 +97,16 @@ class FaceRecords(Faces):
         if len(content) < _SHORTEST_IMAGE:  # Perhaps a person's record, whose label means nothing.
             raise DamageError("it holds no image")
         if not (label.is_integer() and 0 <= label <= _EXACT):
-            raise DataError(
-                f"{self._name_of(index)} must have an integer from 0 to {_EXACT} as its label, "
-                f"got {label}"
+            fault = f"must have an integer from 0 to {_EXACT} as its label, got {label}"
+        elif self._stated_classes is not None and label >= self._stated_classes:
+            fault = (
+                f"has label {label:.0f}, but {self._property} says that there are "
+                f"{self._stated_classes} classes"
             )
-        if self._stated_classes is not None and label >= self._stated_classes:
-            raise DataError(
-                f"{self._name_of(index)} has label {label:.0f}, but {self._property} says that "
-                f"there are {self._stated_classes} classes"
-            )
-        return content, int(label)
+        else:
+            return content, int(label)
+        decode(content)  # If the image is damaged too, so is the label: nobody wrote a wrong one.
+        raise DataError(f"{self._name_of(index)} {fault}")
 
 
 def _read_property(path: Path) -> int:
