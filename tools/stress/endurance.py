@@ -62,6 +62,6 @@ def memory_stays_flat() -> str:
         if (index + 1) % WARM_UP == 0:
             resident.append(_resident_bytes())
     sizes = ", ".join(f"{size / 2**20:.1f}" for size in resident)
-    report = f"{STEPS:,} steps over {len(jobs)} jobs; MiB resident after each {WARM_UP:,}: {sizes}"
+    report = f"{STEPS:,} steps over {len(jobs)} cases; MiB resident after each {WARM_UP:,}: {sizes}"
     assert resident[-1] - resident[0] < MOST_GROWTH, report
     return report
