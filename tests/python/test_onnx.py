@@ -160,7 +160,7 @@ class Deployed(mx.gluon.HybridBlock):
         return self.head.logits(F.L2Normalization(self.net(x)))
 
 
-@pytest.mark.filterwarnings("ignore:.*running_std is not used by any computation")
+@pytest.mark.filterwarnings("ignore:.* is not used by any computation")
 def test_files_of_a_block_with_an_orthogonal_layer(exported, tmp_path):
     def files():
         block.hybridize()
