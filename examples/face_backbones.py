@@ -36,6 +36,24 @@ def make_backbone(name: str | None, devices: list[mx.Context]) -> mx.gluon.Hybri
     return net
 
 
+def takes_colour(name: str | None, grey: tuple[int, int, int]) -> bool:
+    """All do but the small CNN, and an exported model that takes `grey` and not three channels."""
+    if name is None or not (files := _exported_files(name)):
+        return name is not None
+    net = _imported(*files, [mx.cpu()])
+    known = {key: parameter.data().shape for key, parameter in net.collect_params().items()}
+    graph = net(mx.sym.var("images"))
+
+    def takes(*shape: int) -> bool:
+        try:
+            graph.infer_shape(images=(1, *shape), **known)
+        except mx.MXNetError:
+            return False
+        return True
+
+    return takes(3, *grey[1:]) or not takes(*grey)
+
+
 def _zoo_layers(name: str) -> list[mx.gluon.HybridBlock]:
     """All but the classifier. A pooling that is fixed to ImageNet's size becomes global."""
     try:

@@ -22,7 +22,7 @@ from tqdm import tqdm
 import face_data
 import face_results
 import mxop_ext
-from face_backbones import BackboneError
+from face_backbones import BackboneError, takes_colour
 from face_model import HEADS, Model, Settings
 from mxop_ext.data import DataError
 from mxop_ext.distributed import CheckpointError, RankError, broadcast_parameters
@@ -129,7 +129,8 @@ def run(args: argparse.Namespace, ranks: Ranks) -> None:
     if ranks.connect() is not None:
         broadcast_parameters([])  # From this first exchange on, a rank that exits ends the others.
     devices = ranks.devices(args.gpus)
-    training, test = face_data.load(args.data, args.backbone is not None, args.max_damaged)
+    colour = takes_colour(args.backbone, face_data.SMALL)
+    training, test = face_data.load(args.data, colour, args.max_damaged)
     args.output.mkdir(parents=True, exist_ok=True)
     if args.data is None:
         print("The ORL faces, by AT&T Laboratories Cambridge.")

@@ -170,6 +170,20 @@ def test_an_exported_model_goes_on_from_its_weights(arguments, tmp_path, ending)
         train_faces.main([*arguments, "--steps", "3", "--resume"])
 
 
+@pytest.mark.parametrize("first", [[], ["--backbone", "mobilenet0.25"]], ids=["grey", "colour"])
+def test_a_runs_own_export_goes_on_as_a_backbone(arguments, first, tmp_path, capsys):
+    write_pairs(tmp_path / "lfw.bin")
+    arguments += ["--steps", "1", "--batch-size", "8"]
+    train_faces.main([*arguments, *first])
+    before = mx.nd.load(f"{tmp_path}/output/backbone-0000.params")
+    again = ["--backbone", f"{tmp_path}/output/backbone", "--learning-rate", "1e-6", "--seed", "1"]
+    train_faces.main([*arguments, *again])
+    assert capsys.readouterr().out.count("lfw.bin: accuracy") == 2
+    after = mx.nd.load(f"{tmp_path}/output/backbone-0000.params")
+    changes = [(after[n] - before[n]).abs().max().asscalar() for n in before if "weight" in n]
+    assert 0 < max(changes) < 0.01
+
+
 def test_many_damaged_images_end_the_run_unless_allowed(arguments, tmp_path):
     records = records_of(np.repeat(np.arange(60), 2))
     damaged = {key: pack(key // 2, bytes(99)) for key in range(1, 90, 2)}
@@ -183,13 +197,11 @@ def test_a_backbone_that_cannot_serve_is_explained(arguments, tmp_path):
     export_as_insightface(tmp_path / "whole", with_head=True)
     export_as_insightface(tmp_path / "cut")
     (tmp_path / "cut-0007.params").write_bytes(b"text")
-    train_faces.main([*arguments, "--steps", "1"])
     for name, message in {
         "resnet": "is neither an exported model.* nor one of alexnet, densenet121",
         f"{tmp_path}/whole": r"must take images alone .* takes \['input', 'fc7_label'\]",
         f"{tmp_path}/whole,4": "has no .*whole-0004.params beside it",
         f"{tmp_path}/cut": "cut-0007.params cannot be read",
-        f"{tmp_path}/output/backbone": r"cannot take images of shape \(3, 40, 32\)",
         "inceptionv3": r"cannot take images of shape \(3, 40, 32\)",
     }.items():
         with pytest.raises(SystemExit, match=f"error: .*{message}"):
