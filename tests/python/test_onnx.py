@@ -1,6 +1,7 @@
 """Exported models in onnxruntime, against NumPy or against MXNet itself."""
 
 import itertools
+import subprocess
 import sys
 
 import mxnet as mx
@@ -303,3 +304,27 @@ def test_without_onnx(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match="`pip install onnx`"):
         mxop_ext.patch_onnx.__wrapped__()
+
+
+UNDER_AMP = """
+import mxnet as mx, numpy as np, onnxruntime, mxop_ext
+from mxnet.contrib import amp
+
+net, x = mx.gluon.nn.Dense(4, in_units=6), mx.nd.random.normal(shape=(3, 6))
+net.initialize()
+amp.init()
+graph = mx.sym.L2Normalization(net(mx.sym.var("x")))
+assert "float16" in graph.tojson(remove_amp_cast=False)
+values = {name: param.data() for name, param in net.collect_params().items()}
+mxop_ext.patch_onnx()
+path = mx.onnx.export_model(graph, values, [x.shape])
+[got] = onnxruntime.InferenceSession(path).run(None, {"x": x.asnumpy()})
+expected = x.asnumpy().astype("float64") @ net.weight.data().asnumpy().T
+assert got.dtype == np.float32
+assert np.allclose(got, expected / np.linalg.norm(expected, axis=1, keepdims=True), 0, 1e-6)
+"""
+
+
+def test_a_model_made_under_amp_is_exported_in_float32(tmp_path):
+    """In a process of its own, since amp.init cannot be undone."""
+    subprocess.run([sys.executable, "-c", UNDER_AMP], cwd=tmp_path, check=True)
