@@ -45,8 +45,8 @@ def takes_colour(name: str | None, grey: tuple[int, int, int]) -> bool:
     graph = net(mx.sym.var("images"))
 
     def takes(*shape: int) -> bool:
-        try:
-            graph.infer_shape(images=(1, *shape), **known)
+        try:  # infer_shape would print every parameter when it fails.
+            graph.infer_shape_partial(images=(1, *shape), **known)
         except mx.MXNetError:
             return False
         return True

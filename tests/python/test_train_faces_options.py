@@ -178,7 +178,9 @@ def test_a_runs_own_export_goes_on_as_a_backbone(arguments, first, tmp_path, cap
     before = mx.nd.load(f"{tmp_path}/output/backbone-0000.params")
     again = ["--backbone", f"{tmp_path}/output/backbone", "--learning-rate", "1e-6", "--seed", "1"]
     train_faces.main([*arguments, *again])
-    assert capsys.readouterr().out.count("lfw.bin: accuracy") == 2
+    printed = capsys.readouterr().out
+    assert printed.count("lfw.bin: accuracy") == 2
+    assert "infer_shape" not in printed
     after = mx.nd.load(f"{tmp_path}/output/backbone-0000.params")
     changes = [(after[n] - before[n]).abs().max().asscalar() for n in before if "weight" in n]
     assert 0 < max(changes) < 0.01
