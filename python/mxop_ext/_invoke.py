@@ -12,6 +12,8 @@ from mxnet.ndarray.register import _make_ndarray_function
 from mxnet.symbol.numpy import _Symbol as NumpySymbol
 from mxnet.symbol.register import _make_symbol_function
 
+from ._array_calls import with_checks
+
 #: An NDArray, a Symbol, an ``mx.np.ndarray`` or its symbol.
 Array = TypeVar("Array", mx.nd.NDArray, mx.sym.Symbol)
 
@@ -51,10 +53,12 @@ def second_handle(handle: ctypes.c_void_p) -> ctypes.c_void_p:
 @functools.cache
 def operator_function(operator: str, kind: type) -> Callable[..., Any]:
     """Returns MXNet's generated function for the operator, for one kind of array."""
-    generate = _make_symbol_function if issubclass(kind, mx.sym.Symbol) else _make_ndarray_function
     # The generators tell from this prefix alone that a function deals in mx.np arrays.
     prefix = "_npx_" if kind in (mx.np.ndarray, NumpySymbol) else ""
-    return generate(operator_handle(operator), prefix + operator, operator)
+    names = operator_handle(operator), prefix + operator, operator
+    if issubclass(kind, mx.sym.Symbol):
+        return _make_symbol_function(*names)
+    return with_checks(operator, _make_ndarray_function(*names))
 
 
 def invoke(operator: str, inputs: dict[str, Any], name: str | None, **options: object) -> Any:

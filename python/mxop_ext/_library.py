@@ -17,9 +17,10 @@ from . import _host  # noqa: F401  It must run before MXNet is imported.
 # isort: split
 import mxnet as mx
 
+from . import _array_calls, _graph_calls
 from ._amp import convert_in_float32
 from ._invoke import operator_function
-from ._keywords import CHECKED_OPERATOR, check_keywords_from_now_on
+from ._value_errors import CAN_FAIL, raise_at_backward
 
 try:
     VERSION = importlib.metadata.version("mxop_ext")
@@ -55,7 +56,8 @@ def _only_adding() -> Iterator[None]:
         yield
     finally:
         for attributes, old, listed in before:
-            old.pop(CHECKED_OPERATOR, None)  # A load of the bare library left it unchecked.
+            for operator in CAN_FAIL:  # A load of the bare library left them unchecked.
+                old.pop(operator, None)
             attributes.update(old)
             # Each load appends all names again.
             if names := list(old.get("__all__", ()))[len(listed) :]:
@@ -68,10 +70,12 @@ def load() -> None:
     path = library_path()
     if not os.path.isfile(path):
         raise ImportError(
-            f"mxop_ext: {path} does not exist. Run `pip install --no-deps .` in the sources, or "
+            f"mxop_ext: {path} does not exist. Run `pip install .` in the sources, or "
             "set MXOP_LIBRARY to a libmxop_ext.so that CMake built."
         )
-    check_keywords_from_now_on()
+    _array_calls.check_from_now_on()
+    _graph_calls.check_from_now_on()
+    raise_at_backward()
     try:
         with _only_adding():
             mx.library.load(path, verbose=False)

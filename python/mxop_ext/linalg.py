@@ -17,6 +17,7 @@ def qr(
     *,
     mode: QrMode = "reduced",
     positive: bool = False,
+    rcond: float | None = None,
     check: bool = True,
     name: str | None = None,
 ) -> Any:
@@ -30,8 +31,9 @@ def qr(
         mode: ``"reduced"`` gives Q min(m, n) columns. ``"complete"`` gives it m, and has no
             gradient if m > n. ``"r"`` returns only the reduced R.
         positive: Makes R's diagonal non-negative. Q and R then vary continuously with ``a``.
-        check: Whether the backward pass raises an error for a matrix with a zero on R's diagonal.
-            Otherwise that matrix's gradient is NaN.
+        rcond: As in :func:`lstsq`, for the first min(m, n) columns. Only the gradient tests them.
+        check: Whether the backward pass raises an error if they are dependent. Otherwise that
+            matrix's gradient is NaN.
         name: The name of the symbol.
 
     Example:
@@ -40,16 +42,21 @@ def qr(
         [[-5.  -2.2 -2. ]
          [ 0.   0.4 -1. ]]
     """
-    return invoke("mxop_qr", {"a": a}, name, mode=mode, positive=positive, check=check)
+    return invoke("mxop_qr", {"a": a}, name, mode=mode, positive=positive, rcond=rcond, check=check)
 
 
-def inv(a: Array, *, check: bool = True, name: str | None = None) -> Array:
+def inv(
+    a: Array, *, rcond: float | None = None, check: bool = True, name: str | None = None
+) -> Array:
     """Returns the inverse of each matrix, computed with partial pivoting.
 
     Args:
         a: Square matrices, of shape (..., n, n).
-        check: Whether a zero pivot raises an error that names the matrix. Otherwise that matrix's
-            inverse is NaN.
+        rcond: A matrix is singular if its smallest singular value, in units that balance it, is
+            below this. By default it is 4 times the epsilon of the type. 0 tests only for a zero
+            pivot.
+        check: Whether the call waits, and raises an error that names a singular matrix. Otherwise
+            that matrix's inverse is NaN.
         name: The name of the symbol.
 
     Example:
@@ -57,10 +64,12 @@ def inv(a: Array, *, check: bool = True, name: str | None = None) -> Array:
         [[-5.  2.]
          [ 3. -1.]]
     """
-    return invoke("mxop_inv", {"a": a}, name, check=check)
+    return invoke("mxop_inv", {"a": a}, name, rcond=rcond, check=check)
 
 
-def solve(a: Array, b: Array, *, check: bool = True, name: str | None = None) -> Array:
+def solve(
+    a: Array, b: Array, *, rcond: float | None = None, check: bool = True, name: str | None = None
+) -> Array:
     """Returns the ``x`` with ``a @ x == b``, as ``numpy.linalg.solve`` does.
 
     It leaves a smaller residual than a product with :func:`inv`.
@@ -68,8 +77,8 @@ def solve(a: Array, b: Array, *, check: bool = True, name: str | None = None) ->
     Args:
         a: Square matrices, of shape (..., n, n).
         b: The right sides, of shape (..., n, k), with batch axes that broadcast. Or one vector.
-        check: Whether a zero pivot raises an error that names the matrix. Otherwise that matrix's
-            solutions are NaN.
+        rcond: As in :func:`inv`.
+        check: Likewise. Without it, a singular matrix's solutions are NaN.
         name: The name of the symbol.
 
     Example:
@@ -77,7 +86,7 @@ def solve(a: Array, b: Array, *, check: bool = True, name: str | None = None) ->
         >>> print(mxop_ext.solve(a, b).asnumpy().round(2))
         [1. 2.]
     """
-    return invoke("mxop_solve", {"a": a, "b": b}, name, check=check)
+    return invoke("mxop_solve", {"a": a, "b": b}, name, rcond=rcond, check=check)
 
 
 def lstsq(
@@ -88,10 +97,10 @@ def lstsq(
     Args:
         a: Matrices of full rank, of shape (..., m, n).
         b: The right sides, of shape (..., m, k), with batch axes that broadcast. Or one vector.
-        rcond: A matrix is rank-deficient if an element on the diagonal of its QR's R is below this
-            times the largest there or in its column. By default it is the type's epsilon times
-            max(m, n).
-        check: Whether a rank-deficient matrix raises an error that names it. Otherwise its
+        rcond: The columns are dependent if, at length 1, their smallest singular value is below
+            this. For a wide ``a`` it is the rows. By default it is 32 times the epsilon of the
+            type. 0 tests only for a zero on the diagonal of their QR's R.
+        check: Whether the call waits, and raises an error that names such a matrix. Otherwise its
             solutions are NaN.
         name: The name of the symbol.
 

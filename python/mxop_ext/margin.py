@@ -82,10 +82,10 @@ def l_softmax(
     ``(f + beta * z) / (1 + beta)``, where ``f = |x| |w| ((-1)^k cos(margin * theta) - 2 k)`` and
     ``k = floor(margin * theta / pi)``.
 
-    ``beta`` shrinks after each backward pass of a ``Module`` or a hybridized block. An imperative
-    call remembers nothing, so there the caller passes each step's ``beta``. The environment
-    variable ``BETA`` overrides it at each forward pass; otherwise ``GLOBAL_STEP`` starts its
-    schedule at that step.
+    ``beta`` shrinks after each backward pass of a ``Module`` or a hybridized block. A call on
+    arrays remembers nothing, so in training it refuses a ``scale``: pass each step's ``beta``. The
+    environment variable ``BETA`` overrides it at each forward pass; otherwise ``GLOBAL_STEP``
+    starts its schedule at that step.
 
     Args:
         data: Embeddings, of shape (N, D).
@@ -198,6 +198,7 @@ def margin_softmax_loss(
         margin_gradient: "straight" takes the margin for a constant shift of the target's cosine.
             Arrays of margins then get a zero gradient.
         interclass_threshold: Another class's cosine above this counts as 0, and gets no gradient.
+            None and 0 filter nothing.
         hard_above: With ``hard_shift``, an array of shape (N,) and of the loss's type. Another
             class's cosine ``c`` above it counts as ``c * (hard_shift + c)``, as in CurricularFace.
         hard_shift: Such an array too. Neither gets a gradient.
@@ -206,8 +207,8 @@ def margin_softmax_loss(
         gradient_samples: With a number k, the gradient in training mode is an unbiased estimate:
             another class enters a row's with probability ``min(1, k * share)``, for its share of
             those classes' probability. The loss stays exact. The draws follow ``mx.random.seed``.
-        check: Whether a bad label is an error. Otherwise that row's loss and the gradients are NaN,
-            and a GPU is not waited for.
+        check: Whether the call reads the labels first, and raises an error for a bad one. Otherwise
+            that row's loss and the gradients are NaN, and nothing is waited for.
         name: The name of the symbol.
 
     Example:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <initializer_list>
 #include <optional>
 
@@ -17,6 +18,7 @@ struct Labels {
   void* data;
   DType type;
   Request request;  // Matters only when the labels are an output.
+  Index stride = 1;
 
   // Calls `use` with the data as a typed pointer.
   template <class Use>
@@ -37,7 +39,7 @@ struct Labels {
 
   // A double holds every valid label exactly, and every invalid one well enough to report it.
   MXOP_SHARED double operator[](Index row) const {
-    return Visit([row](auto* labels) { return static_cast<double>(labels[row]); });
+    return Visit([&](auto* labels) { return static_cast<double>(labels[row * stride]); });
   }
 
   // A negative `label` stands for no class: NaN in a float type, -1 in an integer type.
@@ -46,10 +48,18 @@ struct Labels {
     const bool integral = type == DType::kInt32 || type == DType::kInt64;
     const double value = label < 0 && !integral ? NAN : static_cast<double>(label);
     Visit([&](auto* labels) {
-      labels[row] = static_cast<std::remove_reference_t<decltype(*labels)>>(value);
+      labels[row * stride] = static_cast<std::remove_reference_t<decltype(*labels)>>(value);
     });
   }
 };
+
+// By the backward pass a loader may have refilled its buffer of labels. So the forward pass notes
+// each one in the Row that it leaves, and this reads them there.
+template <class Row>
+Labels LabelsIn(void* rows) {
+  static_assert(offsetof(Row, label) == 0);
+  return {rows, DType::kFloat64, Request::kSkip, sizeof(Row) / sizeof(double)};
+}
 
 // In place of a class index, for a row that does not count.
 inline constexpr Index kIgnored = -1;

@@ -42,6 +42,12 @@ struct Matrix {
   bool IsDense() const { return IsDenseRowMajor() || Transposed().IsDenseRowMajor(); }
 };
 
+// Of an element, which may be a vector of lanes.
+template <class E>
+MXOP_SHARED E Magnitude(E value) {
+  return value < 0 ? -value : value;
+}
+
 // Which part of a square matrix a triangular solve reads.
 struct Triangle {
   bool lower;

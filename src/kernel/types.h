@@ -9,9 +9,12 @@
 #define MXOP_SHARED __host__ __device__ inline
 // Goes before a shared template whose arguments work only on the host, or only on the device.
 #define MXOP_ON_EITHER_SIDE _Pragma("nv_exec_check_disable")
+// Marks a function that is written once, and that a GPU's host never calls.
+#define MXOP_IN_KERNEL __device__ inline
 #else
 #define MXOP_SHARED inline
 #define MXOP_ON_EITHER_SIDE
+#define MXOP_IN_KERNEL inline
 #endif
 
 namespace mxop {

@@ -52,6 +52,14 @@ for hybridize in (False, True):
         loss.backward()
         results += [loss, head.weight.grad()]
 
+# The logits are float32's, of a weight that 16 bits would round.
+head.set_centres(1 + mx.nd.eye(5, 4) / 4096)
+head.hybridize(False)
+graph = head.logits(mx.sym.var("x"))
+values = {"x": mx.nd.eye(1, 4), head.weight.name: head.weight.data()}
+for logits in (head.logits(values["x"]), *graph.eval(**values)):
+    assert abs(logits[0, 0] - logits[0, 4] - 64 * 3 / 8 / 4096) < 2e-5
+
 # The registered operators get no casts, which would fail for these types.
 inputs = {"x": data.astype("float64"), "w": weight.astype("float64"), "label": label.abs()}
 results += mx.sym.AmSoftmax(*map(mx.sym.var, inputs), num_hidden=5).eval(**inputs)

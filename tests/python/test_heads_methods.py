@@ -182,10 +182,12 @@ def test_set_centres_takes_the_whole_matrix_or_its_first_classes(convert, device
     head = gluon.ArcFace(6, sub_centers=2, devices=devices, dtype=dtype)
     head.initialize(mx.init.Constant(-1))
     matrix, wanted = np.arange(36.0).reshape(12, 3), np.full((12, 3), -1.0)
-    for rows in (2, 6, 12, 4):
+    for rows in (2, 6, 12, 8, 4):
         wanted[:rows] = matrix[:rows] + rows
         with mx.autograd.record():
-            head.set_centres(convert(wanted[:rows]))
+            head.set_centres(
+                convert(wanted[:rows].reshape(-1, 2, 3) if rows <= 6 else wanted[:rows])
+            )
         np.testing.assert_array_equal(whole(head), wanted)
         assert whole(head).dtype == dtype
 
@@ -195,15 +197,47 @@ def test_set_centres_reaches_every_copy_and_refuses_what_does_not_fit():
     with pytest.raises(RuntimeError, match=r"ArcFace: call initialize\(\) before set_centres"):
         head.set_centres(np.ones((6, 2)))
     head.initialize(mx.init.Zero(), ctx=TWO)
-    head.set_centres(np.ones((2, 2)))
+    head.set_centres(np.ones((1, 2, 2)))
     for shape in [(8, 2), (6, 3), (0, 2), (12,)]:
         with pytest.raises(ValueError, match=r"the centres must be of shape \(1 to 6, 2\), got"):
             head.set_centres(np.zeros(shape))
-    with pytest.raises(ValueError, match="whole classes of sub_centers = 2 rows, got 3"):
-        head.set_centres(np.zeros((3, 2)))
+    with pytest.raises(ValueError, match="whole classes of sub_centers = 2 rows, got 5"):
+        head.set_centres(np.zeros((5, 2)))
+    with pytest.raises(ValueError, match=r"Reshape them to \(2, 1, dim\) or to \(1, 2, dim\)"):
+        head.set_centres(np.zeros((2, 2)))
     with pytest.raises(TypeError, match="the centres must be an array of real numbers"):
         head.set_centres("fc7_weight")
     assert [copy.asnumpy().sum() for copy in head.weight.list_data()] == [4, 4]
+
+
+@pytest.mark.parametrize("convert", [np.asarray, to_nd])
+@pytest.mark.parametrize("shape", [(30, 8), (20, 8), (21, 1, 8)], ids=str)
+def test_one_row_for_each_class_starts_all_of_its_sub_centres(shape, convert):
+    rows = np.random.default_rng(0).standard_normal((shape[0], 8)).astype("float32")
+    heads = [gluon.SubCenterArcFace(30, devices=devices) for devices in (None, TWO)]
+    for head in heads:
+        head.initialize(mx.init.Zero())
+        head.set_centres(convert(rows.reshape(shape)))
+        assert head.topk(to_nd(rows))[1].asnumpy().ravel().tolist() == list(range(len(rows)))
+    centres = whole(heads[0]).reshape(30, 3, 8)
+    np.testing.assert_array_equal(whole(heads[1]), whole(heads[0]))
+    np.testing.assert_array_equal(centres[: len(rows), 0], rows)
+    distances = np.linalg.norm(centres[: len(rows), 1:] - rows[:, None], axis=2)
+    np.testing.assert_allclose(distances / np.linalg.norm(rows, axis=1)[:, None], 0.01, rtol=1e-3)
+    assert not centres[len(rows) :].any()
+
+
+def test_sub_centres_that_start_from_one_row_move_apart():
+    head = gluon.SubCenterArcFace(1, sub_centers=3)
+    head.initialize()
+    head.set_centres(np.eye(1, 8))
+    samples = np.eye(1, 8) + 0.3 * np.random.default_rng(0).standard_normal((60, 8))
+    with mx.autograd.record():
+        logits = head.logits(to_nd(samples.astype("float32")))
+    logits.backward()
+    pulls = head.weight.grad().asnumpy()
+    pulls /= np.linalg.norm(pulls, axis=1, keepdims=True)
+    assert (pulls @ pulls.T)[np.triu_indices(3, 1)].max() < 0.5
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])

@@ -167,14 +167,15 @@ def test_numpy_arrays_and_an_empty_part():
     checks.assert_close(parts[1].grad.asnumpy(), grad, RECORD.epsilons)
 
 
-def test_devices_need_no_trip_through_numpy():
+def test_only_the_labels_of_devices_go_through_numpy():
     head = make(CASES["curricular"], devices=TWO, sample_rate=0.5, return_pred=True)
     data, label = in_parts(make_data("float32")), in_parts(LABEL)
-    with mock.patch.object(mx.nd.NDArray, "asnumpy", side_effect=AssertionError):
+    with mock.patch.object(mx.nd.NDArray, "asnumpy", return_value=LABEL) as read:
         with mx.autograd.record():
             losses, _ = head(data, label)
         mx.autograd.backward(losses)
         head.topk(data, 2)
+    assert read.call_count == 1
     assert np.isfinite(joined(losses)).all()
 
 

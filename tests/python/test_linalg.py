@@ -79,7 +79,7 @@ def test_singular_matrix_is_named_or_nan_alone(n, fault, dtype):
         else:
             a[item, -1] = a[item, 0] if fault == "equal rows" else 0
         clean[item] = clean_grad[item] = np.nan
-    with pytest.raises(mx.MXNetError, match="zero pivot in the matrix at index 5 "):
+    with pytest.raises(mx.MXNetError, match="the matrix at index 5 is singular"):
         checks.evaluate(mxop_ext.inv, [a])
     [got], [grad] = modes.imperative(unchecked, [a], ["write"], [np.ones_like(a)])
     np.testing.assert_array_equal(got, clean)
@@ -281,7 +281,6 @@ def test_qr_of_full_rank_without_a_gradient_leaves_an_accumulated_gradient_alone
     with mx.autograd.record():
         r = mxop_ext.qr(a, mode="r")
     np.testing.assert_array_equal(r.asnumpy(), a.asnumpy())
-    r.backward()
-    with pytest.raises(mx.MXNetError, match="zero on R's diagonal for the matrix "):
-        a.grad.wait_to_read()
+    with pytest.raises(mx.MXNetError, match="independent leading columns to have a gradient"):
+        r.backward()
     np.testing.assert_array_equal(a.grad.asnumpy(), 3)

@@ -188,9 +188,8 @@ def test_complete_tall_has_values_but_no_gradient(seed, shape):
         factors = mxop_ext.qr(a, mode="complete")
     for got, expected in zip(factors, reference(a.asnumpy(), "complete")):
         checks.assert_close(got.asnumpy(), expected, RECORD.epsilons)
-    factors[1].backward()
     with pytest.raises(mx.MXNetError, match="for mode='complete' to have a gradient, got"):
-        a.grad.wait_to_read()
+        factors[1].backward()
 
 
 @each_batch
@@ -198,9 +197,7 @@ def test_singular_matrix_is_named_or_nan_alone(seed, shape):
     a = well_conditioned(np.random.default_rng(seed), (2, *shape)).astype("float32")
     clean = gradient(a)
     a[1, 0, :, 2] = 0
-    with pytest.raises(
-        mx.MXNetError, match=r"zero on R's diagonal for the matrix at index \(1, 0\)"
-    ):
+    with pytest.raises(mx.MXNetError, match=r"the matrix at index \(1, 0\) is singular"):
         gradient(a)
     clean[1, 0] = np.nan
     np.testing.assert_array_equal(gradient(a, check=False), clean)

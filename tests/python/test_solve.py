@@ -72,7 +72,7 @@ def _run(function, a, b, x_grad):
     return [x, *grads]
 
 
-def _assert_named_or_nan_alone(function, a, spoil, message):
+def _assert_named_or_nan_alone(function, a, spoil):
     rng = np.random.default_rng(1)
     b, x_grad = (rng.standard_normal((len(a), rows, 2)).astype(a.dtype) for rows in a.shape[1:])
     unchecked = functools.partial(function, check=False)
@@ -81,7 +81,7 @@ def _assert_named_or_nan_alone(function, a, spoil, message):
         spoil(a[item])
         for array in expected:
             array[item] = np.nan
-    with pytest.raises(mx.MXNetError, match=f"{message} the matrix at index 5 "):
+    with pytest.raises(mx.MXNetError, match="the matrix at index 5 is singular"):
         checks.evaluate(function, [a, b])
     for got, value in zip(_run(unchecked, a, b, x_grad), expected):
         np.testing.assert_array_equal(got, value)
@@ -100,17 +100,17 @@ SPOILERS = {
 @pytest.mark.parametrize("fault", SPOILERS)
 def test_singular_matrix_is_named_or_nan_alone(n, fault, dtype):
     a = np.random.default_rng(0).standard_normal((11, n, n)).astype(dtype)
-    _assert_named_or_nan_alone(mxop_ext.solve, a, SPOILERS[fault], "zero pivot in")
+    _assert_named_or_nan_alone(mxop_ext.solve, a, SPOILERS[fault])
 
 
 @pytest.mark.parametrize(
-    ("function", "shape", "message"),
-    [(mxop_ext.solve, (98, 98), "zero pivot in"), (mxop_ext.lstsq, (1200, 8), "largest for")],
+    ("function", "shape"),
+    [(mxop_ext.solve, (98, 98)), (mxop_ext.lstsq, (1200, 8))],
     ids=["solve", "lstsq"],
 )
-def test_a_bad_one_among_large_matrices_is_named_or_nan_alone(function, shape, message):
+def test_a_bad_one_among_large_matrices_is_named_or_nan_alone(function, shape):
     a = np.random.default_rng(0).standard_normal((10, *shape)).astype("float32")
-    _assert_named_or_nan_alone(function, a, SPOILERS["zero column"], message)
+    _assert_named_or_nan_alone(function, a, SPOILERS["zero column"])
 
 
 @each_dtype
@@ -119,8 +119,8 @@ def test_equal_rows_cancel_exactly_in_a_large_matrix(n, rows, dtype):
     a = np.random.default_rng(0).standard_normal((n, n)).astype(dtype)
     a[rows[0]] = a[rows[1]]
     for function, inputs in [(mxop_ext.solve, [a, a[0]]), (mxop_ext.inv, [a])]:
-        with pytest.raises(mx.MXNetError, match="zero pivot"):
-            checks.evaluate(function, inputs)
+        with pytest.raises(mx.MXNetError, match="is singular"):
+            checks.evaluate(function, inputs, rcond=0)
 
 
 @each_dtype
@@ -131,22 +131,7 @@ def test_rank_deficient_matrix_is_named_or_nan_alone(shape, fault, dtype):
         SPOILERS[fault](a if shape[0] < shape[1] else a.T)
 
     a = np.random.default_rng(0).standard_normal((11, *shape)).astype(dtype)
-    _assert_named_or_nan_alone(mxop_ext.lstsq, a, spoil, "times the largest for")
-
-
-@each_dtype
-@pytest.mark.parametrize("wide", [False, True])
-def test_rcond_is_the_limit(wide, dtype):
-    def is_accepted(smallest, **options):
-        a = np.eye(10, 2, dtype=dtype) * np.array([-4, 4 * smallest], dtype)
-        a = transposed(a) if wide else a
-        [x] = checks.evaluate(mxop_ext.lstsq, [a, a[:, 0]], check=False, **options)
-        return not np.isnan(x).any()
-
-    eps = np.finfo(dtype).eps
-    assert [is_accepted(n * eps) for n in (9, 10)] == [False, True]
-    assert [is_accepted(0.25, rcond=rcond) for rcond in (0.26, 0.25)] == [False, True]
-    assert [is_accepted(smallest, rcond=0) for smallest in (0, 1e-30)] == [False, True]
+    _assert_named_or_nan_alone(mxop_ext.lstsq, a, spoil)
 
 
 @each_dtype

@@ -55,9 +55,9 @@ def squares_of_rows(array: mx.nd.NDArray) -> mx.nd.NDArray:
 
 
 def without_amp(F: Any, operator: str) -> Callable[..., Any]:
-    """Returns one of MXNet's operators as it is before ``amp.init``, for use on labels.
+    """Returns one of MXNet's operators as it is before ``amp.init``.
 
-    In a graph AMP would put ``amp_cast`` before it, which fails on a CPU for int64 and float64.
+    AMP would change its inputs' types, with an ``amp_cast`` that fails on a CPU for int64 labels.
     """
     return operator_function(operator, mx.sym.Symbol if F is mx.sym else mx.nd.NDArray)
 
@@ -74,9 +74,10 @@ def total(values: Array, like: Array) -> Array:
 
 def _inverse_lengths(F: Any, rows: Array, dtype: str) -> Array:
     """Returns a column of 1 / length. A row that has no direction gets 0, and no gradient."""
-    usable = F.norm(F.BlockGrad(rows), axis=-1, keepdims=True) >= _SHORTEST[dtype]
+    norm = without_amp(F, "norm")
+    usable = norm(F.BlockGrad(rows), axis=-1, keepdims=True) >= _SHORTEST[dtype]
     # Moves a zero row away from zero, where the norm's gradient is NaN.
-    return usable / F.norm(F.broadcast_add(rows, 1 - usable), axis=-1, keepdims=True)
+    return usable / norm(F.broadcast_add(rows, 1 - usable), axis=-1, keepdims=True)
 
 
 def scaled_cosines(
@@ -90,7 +91,8 @@ def scaled_cosines(
         weight = F.cast(weight, dtype=dtype)
     scaled = F.broadcast_mul(rows, _inverse_lengths(F, rows, dtype)) * scale
     # On the raw weight, FullyConnected can infer a deferred width.
-    products = F.FullyConnected(scaled, weight, num_hidden=centres, no_bias=True, flatten=False)
+    multiply = without_amp(F, "FullyConnected")
+    products = multiply(scaled, weight, num_hidden=centres, no_bias=True, flatten=False)
     logits = F.broadcast_mul(products, _inverse_lengths(F, weight, dtype).reshape((-1,)))
     if sub_centers == 1:
         return logits

@@ -22,6 +22,8 @@ from ._parameters import adopt, note_ranks
 from ._sampling import accumulating, adds_to_sparse_gradient
 
 _MOST_ELEMENTS = 2**31 - 1  # In one array of MXNet 1.9.1.
+# Of a centre's length. It changes a cosine by little, and float16 still resolves it.
+_SUB_CENTRE_SPREAD = 0.01
 
 
 @dataclasses.dataclass
@@ -156,20 +158,34 @@ class Centres:
                 shard.weight._finish_deferred_init()
 
     def assign(self, matrix: Any) -> None:
-        """Sets the first rows of the whole weight. Each shard reads only its own of them."""
-        matrix = self._as_matrix(matrix)
+        """Sets the first classes of the whole weight. Each shard reads only its own of them."""
+        matrix, each = self._as_matrix(matrix)
         for shard in self.shards:
             if shard.weight._data is None and not shard.weight._deferred_init:
                 raise RuntimeError(f"{self.owner}: call initialize() before set_centres")
         self._check_fit(matrix.shape[1])
         with mx.autograd.pause():
             for shard in self.shards:
-                rows = self.rows_of(shard)
-                if rows.start < len(matrix):
+                start, stop = (
+                    shard.classes.start * each,
+                    min(shard.classes.stop * each, len(matrix)),
+                )
+                if start < stop:
+                    rows = matrix[start:stop]
                     self._assign_rows(
-                        shard.weight, matrix[rows.start : min(rows.stop, len(matrix))]
+                        shard.weight, rows if each == self.sub_centers else self._fanned_out(rows)
                     )
         self.finish_deferred(matrix.shape[1])
+
+    def _fanned_out(self, rows: Any) -> Any:
+        """Returns each row and near copies of it. Of equal centres only one would get samples."""
+        rows = np.asarray(rows.asnumpy() if isinstance(rows, NDArray) else rows, self.loss_type)
+        # The same for every class, so that it does not matter how they are split.
+        steps = np.random.default_rng(0).standard_normal((self.sub_centers, rows.shape[1]))
+        steps *= _SUB_CENTRE_SPREAD / np.linalg.norm(steps, axis=1, keepdims=True)
+        steps[0] = 0
+        lengths = np.hypot.reduce(rows, axis=1, initial=0)[:, None, None]
+        return (rows[:, None] + lengths * steps.astype(rows.dtype)).reshape(-1, rows.shape[1])
 
     def _assign_rows(self, weight: mx.gluon.Parameter, rows: Any) -> None:
         if not isinstance(rows, NDArray):
@@ -182,22 +198,43 @@ class Centres:
         rows.copyto(value[: len(rows)])  # Which also casts.
         set_values(weight, [value], exact=rows)
 
-    def _as_matrix(self, matrix: Any) -> Any:
+    def _as_matrix(self, matrix: Any) -> tuple[Any, int]:
+        """Returns it with two axes, and how many rows it has for each class."""
         rule = f"{self.owner}: the centres must be"
         if isinstance(matrix, NDArray):
             matrix = matrix.as_nd_ndarray() if matrix.stype == "default" else matrix.todense()
             matrix = without_bfloat16(matrix.detach())
         elif (matrix := np.asanyarray(matrix)).dtype.kind not in "fiu":
             raise TypeError(f"{rule} an array of real numbers, got one of {matrix.dtype}")
-        most, shape = self.num_classes * self.sub_centers, matrix.shape
+        each, shape = None, matrix.shape
+        if (
+            len(shape) == 3
+            and shape[1] in (1, self.sub_centers)
+            and 0 < shape[0] <= self.num_classes
+        ):
+            each, shape = shape[1], (shape[0] * shape[1], shape[2])
+        most = self.num_classes * self.sub_centers
         if len(shape) != 2 or 0 in shape or shape[0] > most or shape[1] != (self.width or shape[1]):
             wanted = f"(1 to {most}, {self.width or 'dim'})"
-            raise ValueError(f"{rule} of shape {wanted}, got {shape}")
-        if shape[0] % self.sub_centers:
+            raise ValueError(f"{rule} of shape {wanted}, got {matrix.shape}")
+        return matrix.reshape(shape), each or self._rows_for_each_class(shape[0])
+
+    def _rows_for_each_class(self, rows: int) -> int:
+        classes, each = self.num_classes, self.sub_centers
+        if each == 1 or rows == classes or (rows < classes and rows % each):
+            return 1
+        if rows % each:
             raise ValueError(
-                f"{rule} whole classes of sub_centers = {self.sub_centers} rows, got {shape[0]}"
+                f"{self.owner}: the centres must be one row for each class, or whole classes of "
+                f"sub_centers = {each} rows, got {rows} for {classes} classes"
             )
-        return matrix
+        if rows < classes:
+            raise ValueError(
+                f"{self.owner}: the centres must tell their classes, but {rows} rows may be those "
+                f"of {rows} or of {rows // each}. Reshape them to ({rows}, 1, dim) or to "
+                f"({rows // each}, {each}, dim)"
+            )
+        return each
 
     def _sizes(self, shard_sizes: Any, count: int) -> list[int]:
         if shard_sizes is None:

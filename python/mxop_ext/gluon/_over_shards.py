@@ -172,7 +172,6 @@ def _summarize(
     if centres.gathers_now:
         require_sparse_gradient(centres.owner, shard.weight, mx.autograd.is_recording())
         inputs["rows"], inputs["label"] = select_classes(
-            centres.owner,
             batch.label,
             shard.classes,
             total_classes=centres.num_classes,

@@ -8,7 +8,6 @@ from fractions import Fraction
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from .._batch_error import BatchError
 from .._invoke import operator_function
 
 
@@ -18,7 +17,6 @@ def sample_size(num_classes: int, sample_rate: float) -> int:
 
 
 def select_classes(
-    owner: str,
     label: NDArray,
     classes: range,
     *,
@@ -31,6 +29,7 @@ def select_classes(
 
     Returns, on the CPU, their rows in ascending order and each label's place among them. That is -1
     for an ignored row, and their number for any other class. At rate 1 no number is drawn.
+    The labels must have been checked.
     """
     count = sample_size(len(classes), sample_rate)
     with mx.autograd.pause(), mx.cpu():
@@ -48,20 +47,9 @@ def select_classes(
             sub_centers=sub_centers,
             ignore_label=ignore_label,
         )
-        try:
-            rows.wait_to_read()  # For the error of a bad label, before the weight is recorded.
-        except mx.MXNetError as error:
-            rule = str(error).rpartition("_mxop_select_classes: ")[2]
-            raise BatchError(f"{owner}: {rule}") from None
         if len(rows) > count * sub_centers:  # Only then does the size depend on the labels.
             rows = mx.nd.contrib.boolean_mask(rows, rows >= 0)
     return rows, places
-
-
-def wait_for_good_labels(owner: str, label: NDArray, classes: int, ignore_label: int) -> None:
-    """Raises the error of a bad label now. A shard would take it for a class of another one."""
-    settings = {"total_classes": classes, "sub_centers": 1, "ignore_label": ignore_label}
-    select_classes(owner, label, range(1), sample_rate=1, **settings)
 
 
 def gather(weight: mx.sym.Symbol, rows: mx.sym.Symbol, like: NDArray) -> mx.sym.Symbol:

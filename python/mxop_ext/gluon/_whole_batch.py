@@ -11,12 +11,11 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from .._batch_error import BatchError
+from .._labels import read_labels, require_label_type
 from .._mpi.rows import RowTraffic
 from ._arrays import of_kind, total, without_bfloat16
 from ._centres import Centres, Shard
-from ._checks import require_classes, require_label_type
 from ._sample_weight import check_sample_weight
-from ._sampling import wait_for_good_labels
 
 
 def _slice(array: NDArray, start: int, stop: int) -> NDArray:
@@ -44,13 +43,12 @@ class WholeBatch:
         label: Their labels likewise, if there are any.
         sample_weight: Likewise.
         ignore_label: The label that is no class. None if the call has no labels.
-        labels_to_host: Whether to check them in NumPy, as ranks do, and make them int64.
         check: Further checks. It returns what must be the same on all ranks.
 
     Attributes:
         lead: The context of all that belongs to no shard.
         data: All rows, on the lead.
-        label: Their labels.
+        label: A checked copy of their labels, which the caller's next batch cannot overwrite.
         sample_weights: One array or None for each part.
     """
 
@@ -63,7 +61,6 @@ class WholeBatch:
         sample_weight: Any = None,
         *,
         ignore_label: int | None = None,
-        labels_to_host: bool = False,
         check: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         self._centres, self._owner, exchange = centres, centres.owner, centres.exchange
@@ -82,11 +79,7 @@ class WholeBatch:
             own = _join(rows, self.lead)
             if ignore_label is not None:
                 self.label_type = labels[0].dtype
-                self.label = _join([part.as_nd_ndarray().detach() for part in labels], self.lead)
-                if exchange.link or labels_to_host:
-                    self._read_labels(ignore_label)
-                elif not centres.gathers_now:  # Which checks them on the way.
-                    wait_for_good_labels(self._owner, self.label, centres.num_classes, ignore_label)
+                self.label = self._read_labels(labels, ignore_label)
             if exchange.link:
                 self._require_one_context()
                 own.wait_to_read()  # A backbone's error comes out here, where all ranks hear of it.
@@ -193,7 +186,9 @@ class WholeBatch:
                     f"{shard.weight.list_ctx()}; pass them as devices instead"
                 )
 
-    def _read_labels(self, ignore_label: int) -> None:
-        classes = self._centres.num_classes
-        checked = require_classes(self._owner, self.label.asnumpy(), classes, ignore_label)
-        self.label = mx.nd.array(checked, self.lead, checked.dtype)
+    def _read_labels(self, parts: list[NDArray], ignore_label: int) -> NDArray:
+        centres = self._centres
+        joined = _join([part.as_nd_ndarray().detach() for part in parts], self.lead)
+        values = read_labels(self._owner, joined, centres.num_classes, ignore_label)
+        # The ranks' labels may differ in type.
+        return mx.nd.array(values, self.lead, np.int64 if centres.exchange.link else values.dtype)

@@ -12,7 +12,7 @@ from .._invoke import Array
 from ._arrays import without_amp
 from ._checks import require_number
 from .head import MarginSoftmaxLoss
-from .margins import Batch, Form, Margin, Terms, frozen, option_of
+from .margins import Batch, Form, Margin, Terms, frozen, option_of, require_margin
 
 
 def _one_for_each_class(owner: str, name: str, values: Any) -> NDArray[np.float64]:
@@ -63,6 +63,11 @@ class _ByClass(Margin):
     def __init__(self, form: Form, first: NDArray[np.float64]) -> None:
         self.form, self._first = form, first
 
+    def check(self, owner: str) -> None:
+        require_margin(
+            owner, "each margin", max(self._first.max(), self._first.min(), key=abs), self.form
+        )
+
     def state(self) -> dict[str, Any]:
         return {"margins": self._first}
 
@@ -110,6 +115,7 @@ class ClassMarginFace(MarginSoftmaxLoss):
         )
         if len(values) != classes:
             raise ValueError(f"{owner}: margin must have {classes} numbers, got {len(values)}")
+        self._margin._with(_first=values).check(owner)
         with mx.autograd.pause():
             for array in (self.margins.value, *(self.margins._data or [])):
                 array.as_nd_ndarray().detach()[:] = values

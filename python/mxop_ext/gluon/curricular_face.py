@@ -7,7 +7,7 @@ from typing import Any
 
 from .._invoke import Array
 from ..margin import Fallback
-from ._checks import require_number
+from ._checks import require_angle, require_number
 from .head import MarginSoftmaxLoss
 from .margins import Batch, Margin, Terms
 
@@ -18,7 +18,7 @@ class _Curriculum(Margin):
     rate: float
 
     def check(self, owner: str) -> None:
-        self.margin = require_number(owner, "margin", self.margin)
+        self.margin = require_angle(owner, "margin", self.margin)
         self.rate = require_number(owner, "rate", self.rate, least=0, most=1)
 
     def state(self) -> dict[str, Any]:

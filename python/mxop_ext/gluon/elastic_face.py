@@ -6,9 +6,8 @@ import dataclasses
 from typing import Any
 
 from .._invoke import Array
-from ._checks import require_number
 from .head import MarginSoftmaxLoss
-from .margins import Batch, Form, Margin, Terms, option_of
+from .margins import Batch, Form, Margin, Terms, option_of, require_margin
 
 
 @dataclasses.dataclass
@@ -18,8 +17,8 @@ class _Gaussian(Margin):
     std: float
 
     def check(self, owner: str) -> None:
-        self.margin = require_number(owner, "margin", self.margin)
-        self.std = require_number(owner, "std", self.std, least=0)
+        self.margin = require_margin(owner, "margin", self.margin, self.form)
+        self.std = require_margin(owner, "std", self.std, self.form, least=0)
 
     def terms(self, batch: Batch[Array]) -> Terms:
         return Terms.of(self.form, batch.noise() * self.std + self.margin)

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._batch_error import BatchError
 from .._invoke import Array, invoke, kind_of
+from .._labels import read_labels
 from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
 from ..margin import Fallback, MarginGradient, Precision, Reduction, margin_softmax_loss
@@ -71,6 +72,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         fallback: How the target's logit goes on where the margin would carry its angle past pi.
         margin_gradient: "straight" takes the margin for a constant shift of the cosine.
         interclass_threshold: Another class's cosine above this counts as 0, and gets no gradient.
+            None and 0 filter nothing.
         label_smoothing: The share of the target that is spread over all classes in use.
         sub_centers: How many centres a class has. Its cosine is the largest of theirs.
         precision: What the operands of the matrix products are rounded to. "float16" is the
@@ -81,8 +83,8 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         return_pred: Also returns the best class in use, without the margin.
         gradient_samples: Makes the gradient in training mode an unbiased estimate, for which a
             row's softmax draws up to about so many classes from all shards. The loss stays exact.
-        check: False saves the wait for a GPU's check of the labels: a bad one then gives NaN. A
-            step that samples or splits the classes reads the labels anyway, and checks them.
+        check: Whether a call reads the labels first, and raises an error for a bad one. Otherwise
+            that gives NaN. A step that samples or splits the classes checks them in any case.
         sample_rate: Below 1, a training step uses the batch's own classes, and others drawn
             uniformly up to this share of each shard. The weight's gradient is then row-sparse.
         devices: Contexts of this process over which the classes are split. One may be named twice.
@@ -361,10 +363,15 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         """Returns the loss over all classes, and the predicted class with ``return_pred``."""
         inputs = {"data": data, "weight": weight, "label": label}
         inputs = {name: array.as_nd_ndarray() for name, array in inputs.items()}
+        checked = F is mx.nd and self._options["check"]
+        if checked:  # Before a margin moves its statistics. A graph does so as it is called.
+            read_labels(self._centres.owner, label, self.num_classes, self._options["ignore_label"])
         layout = {name: self._options[name] for name in ("sub_centers", "ignore_label")}
         angles = functools.partial(invoke, "_mxop_target_angle", inputs, None, **layout)
         batch = self._batch(F, inputs["data"], inputs["label"], parameters, angles)
         options, penalty = self._apply_margin(batch)
+        if checked:
+            options["check"] = False
         result = margin_softmax_loss(
             **inputs, num_classes=self._centres.num_classes, name="fwd", **options
         )
@@ -451,12 +458,17 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
     def set_centres(self, array: Any) -> None:
         """Sets the centres from the whole matrix, such as InsightFace's ``fc7_weight``.
 
-        Each shard keeps its own rows, so every rank passes the same matrix. With fewer rows than
-        the head has, the first classes are set and the others stay as they are.
+        Each shard keeps its own rows, so every rank passes the same matrix. With fewer classes than
+        the head has, the first are set and the others stay as they are.
+
+        With ``sub_centers``, it may have one row for each class. That becomes the class's first
+        centre, and the others start a hundredth of its length away from it.
 
         Args:
-            array: An MXNet or NumPy array of shape (classes * sub_centers, in_units). It is cast to
-                the weight's type.
+            array: An MXNet or NumPy array of shape (classes * sub_centers, in_units) or (classes,
+                in_units). Fewer rows than ``num_classes`` may fit both, and must then have the
+                shape (classes, sub_centers, in_units) or (classes, 1, in_units). It is cast to the
+                weight's type.
 
         Example:
             >>> head = mxop_ext.gluon.ArcFace(3)

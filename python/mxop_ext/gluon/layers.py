@@ -30,6 +30,8 @@ class OrthogonalDense(mx.gluon.HybridBlock):
         dtype: The type of the parameters.
         weight_initializer: It must give a matrix of full rank, as any random one does.
         bias_initializer: As in ``nn.Dense``.
+        check: Whether the backward pass waits, to raise an error if the parameter has lost its full
+            rank. Otherwise its gradient is then NaN.
         **kwargs: ``prefix`` and ``params``, as for any block.
 
     Example:
@@ -52,6 +54,7 @@ class OrthogonalDense(mx.gluon.HybridBlock):
         dtype: str = "float32",
         weight_initializer: str | mx.init.Initializer | None = None,
         bias_initializer: str | mx.init.Initializer = "zeros",
+        check: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -63,7 +66,7 @@ class OrthogonalDense(mx.gluon.HybridBlock):
                 f"got {activation!r}"
             )
         self._units, self._in_units = units, in_units
-        self._activation, self._flatten = activation, flatten
+        self._activation, self._flatten, self._check = activation, flatten, check
         with self.name_scope():
             self.weight = self.params.get(
                 "weight", shape=(units, in_units), dtype=dtype, init=weight_initializer
@@ -74,9 +77,13 @@ class OrthogonalDense(mx.gluon.HybridBlock):
                 )
 
     def _orthonormalise(self, weight: Array) -> Array:
-        if self._units > self._in_units:
-            return qr(weight, positive=True)[0]
-        return qr(weight.transpose(), positive=True)[0].transpose()
+        # A square weight comes near to singular by chance, which must not end a training.
+        rcond = 0 if self._units == self._in_units else None
+        tall = self._units > self._in_units
+        q, _ = qr(
+            weight if tall else weight.transpose(), positive=True, rcond=rcond, check=self._check
+        )
+        return q if tall else q.transpose()
 
     def orthonormal_weight(self, ctx: mx.Context | None = None) -> mx.nd.NDArray:
         """Returns the weight that the layer applies, of shape (units, in_units)."""
@@ -111,19 +118,11 @@ class OrthogonalDense(mx.gluon.HybridBlock):
 
     def hybrid_forward(self, F: Any, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """Returns ``activation(x @ orthonormal_weight().T + bias)``."""
-        # Without patch_second_order, FullyConnected's second derivative is wrong, and
-        # broadcast_add, flatten and Activation have none. So this avoids them where it can.
-        rows = x.as_nd_ndarray()
-        if self._flatten and not (isinstance(rows, mx.nd.NDArray) and rows.ndim == 2):
-            rows = F.flatten(rows)
-        orthonormal = self._orthonormalise(weight.as_nd_ndarray())
-        y = matmul(rows, orthonormal, transb=True)
+        rows = F.flatten(x.as_nd_ndarray()) if self._flatten else x.as_nd_ndarray()
+        y = matmul(rows, self._orthonormalise(weight.as_nd_ndarray()), transb=True)
         if bias is not None:
-            ones = F.ones_like(F.slice_axis(F.BlockGrad(y), axis=-1, begin=0, end=1))
-            y = F.elemwise_add(y, matmul(ones, F.expand_dims(bias.as_nd_ndarray(), axis=0)))
-        if self._activation in ("relu", "sigmoid", "tanh"):
-            y = getattr(F, self._activation)(y)
-        elif self._activation is not None:
+            y = F.broadcast_add(y, bias.as_nd_ndarray())
+        if self._activation is not None:
             y = F.Activation(y, act_type=self._activation)
         return y.as_np_ndarray() if is_numpy(x) else y
 

@@ -18,6 +18,7 @@ from .._invoke import Array, invoke
 from ..linalg import batch_l2_norm_squared
 from ..margin import margin_softmax_loss
 from ._arrays import without_amp
+from ._checks import require_angle, require_number
 
 #: Whether a margin is added to the angle or subtracted from the cosine.
 Form = Literal["arc", "cos"]
@@ -30,6 +31,11 @@ def option_of(owner: str, form: object) -> str:
     if form not in ("arc", "cos"):
         raise ValueError(f"{owner}: form must be 'arc' or 'cos', got {form!r}")
     return "m2" if form == "arc" else "m3"
+
+
+def require_margin(owner: str, name: str, value: object, form: Form, **bounds: float) -> float:
+    """Returns the value if it can be a margin of the given form."""
+    return (require_angle if form == "arc" else require_number)(owner, name, value, **bounds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +75,6 @@ class Batch(Generic[Array]):
     Attributes:
         F: ``mx.nd`` or ``mx.sym``, as in ``hybrid_forward``.
         data: The embeddings, of shape (N, D).
-        label: The labels, of shape (N,).
         dtype: The loss's type.
         parameters: The head's parameters other than the centres, by the names of its attributes.
 
@@ -82,7 +87,7 @@ class Batch(Generic[Array]):
 
     F: Any
     data: Array
-    label: Array
+    _label: Array
     dtype: str
     parameters: Mapping[str, Array]
     _ignore_label: int
@@ -90,10 +95,15 @@ class Batch(Generic[Array]):
     _latest: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
+    def label(self) -> Array:
+        """The labels, of shape (N,). They are a copy, which a backward pass may still read."""
+        return without_amp(self.F, "_copy")(self._label)
+
+    @functools.cached_property
     def counted(self) -> Array:
         """0 for an ignored row and 1 for any other."""
         cast, differs = (without_amp(self.F, name) for name in ("Cast", "_not_equal_scalar"))
-        counted = differs(cast(self.label, dtype="float64"), scalar=float(self._ignore_label))
+        counted = differs(cast(self._label, dtype="float64"), scalar=float(self._ignore_label))
         return self.F.BlockGrad(cast(counted, dtype=self.dtype))
 
     def only_counted(self, values: Array) -> Array:
@@ -259,6 +269,7 @@ class FixedMargin(Margin):
         """Has the operator check them."""
         numbers: Any = {name: as_number(owner, name, value) for name, value in vars(self).items()}
         margin_softmax_loss(mx.sym.var("data"), name="check", **numbers)
+        require_angle(owner, "an angular margin", numbers.get("m2", 0))
 
     @property
     def size(self) -> Any:
@@ -287,6 +298,7 @@ def choose_margin(owner: str, margin: Any, given: dict[str, Any]) -> tuple[Margi
             f"{owner}: margin must be a Margin, since a number goes to m1, m2 or m3, got {margin!r}"
         )
     margin.check(owner)
+    FixedMargin(**fixed).check(owner)
     return margin, {**NEUTRAL, **fixed}
 
 
@@ -299,9 +311,9 @@ def terms_of(margin: Margin, batch: Batch[Array]) -> Terms:
         raise TypeError(f"{owner}: hard_above and hard_shift go together, got one")
     for field in dataclasses.fields(terms):
         term = getattr(terms, field.name)
-        if isinstance(term, mx.nd.NDArray) and term.shape != batch.label.shape:
+        if isinstance(term, mx.nd.NDArray) and term.shape != batch._label.shape:
             raise ValueError(
-                f"{owner}: {field.name} must have shape (batch,) = {batch.label.shape}, "
+                f"{owner}: {field.name} must have shape (batch,) = {batch._label.shape}, "
                 f"got {term.shape}"
             )
     return batch._with_unused_states(terms)

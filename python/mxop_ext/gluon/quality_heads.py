@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._invoke import Array
-from ._checks import require_number
+from ._checks import require_angle, require_number
 from .head import MarginSoftmaxLoss
 from .margins import Batch, Margin, Terms
 
@@ -21,7 +21,7 @@ class _Adaptive(Margin):
     max_length: float | None
 
     def check(self, owner: str) -> None:
-        self.margin = require_number(owner, "margin", self.margin)
+        self.margin = require_angle(owner, "margin", self.margin)
         self.h = require_number(owner, "h", self.h)
         self.rate = require_number(owner, "rate", self.rate, least=0, most=1)
         if self.max_length is not None:
@@ -104,8 +104,8 @@ class _ByMagnitude(Margin):
     def check(self, owner: str) -> None:
         self.l_a = require_number(owner, "l_a", self.l_a)
         self.u_a = require_number(owner, "u_a", self.u_a)
-        self.l_m = require_number(owner, "l_m", self.l_m)
-        self.u_m = require_number(owner, "u_m", self.u_m, least=self.l_m)
+        self.l_m = require_angle(owner, "l_m", self.l_m)
+        self.u_m = require_angle(owner, "u_m", self.u_m, least=self.l_m)
         self.lambda_g = require_number(owner, "lambda_g", self.lambda_g, least=0)
         if not 0 < self.l_a < self.u_a:
             raise ValueError(

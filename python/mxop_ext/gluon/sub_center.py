@@ -83,8 +83,8 @@ class SubCenterArcFace(MarginSoftmaxLoss):
                 f"got a {type(batch).__name__} that is no such pair"
             )
         stage = f"outliers of head {self._tag}"
-        whole = WholeBatch(centres, stage, *batch, ignore_label=ignored, labels_to_host=True)
-        labels = whole.own(whole.label).asnumpy()
+        whole = WholeBatch(centres, stage, *batch, ignore_label=ignored)
+        labels = whole.own(whole.label).asnumpy().astype(np.int64)
         angles = [
             whole.own(target_angles(centres, whole, ignored, centre)).asnumpy()
             for centre in range(centres.sub_centers)

@@ -1,5 +1,6 @@
 #include "operator/inv/inv.h"
 #include "operator/inv/lu_cpu.h"
+#include "operator/singular/singular_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 namespace {
@@ -54,7 +55,8 @@ void Invert(const BlockAlgebra<T>& algebra, const Lu<BlockAlgebra<T>>& lu, const
 
 template <class Algebra>
 class Eliminator {
-  using Job = Eliminate<cpu, typename Algebra::Scalar>;
+  using T = typename Algebra::Scalar;
+  using Job = Eliminate<cpu, T>;
   using E = typename Algebra::Element;
 
  public:
@@ -62,11 +64,20 @@ class Eliminator {
       : job_(job),
         algebra_(std::move(algebra)),
         lu_(arena, job.a.size(1)),
+        test_(arena, job.a.size(1), job.rcond),
+        a_(Algebra::Staging(arena, job.a.size(1), job.a.size(1))),
         inverse_(Algebra::Staging(arena, job.inverts ? job.a.size(1) : 0, job.a.size(1))),
         work_(arena.TakeMatrix<E>(job.inverts ? job.a.size(1) : 0, job.a.size(1))) {}
 
   void operator()(Range items) {
-    first_singular = std::min(first_singular, lu_.Factorise(algebra_, job_.a, items));
+    const FlagOf<E> singular = Factorise(items);
+    if (Algebra::MayHold([&] { return singular; })) {
+      algebra_.Assign(lu_.factors, [&](Index i, Index j) {
+        return singular ? E{} + T{NAN} : lu_.factors(i, j);
+      });
+      ForEachFlagged(singular, items,
+                     [&](Index item) { first_singular = std::min(first_singular, item); });
+    }
     if (job_.inverts) {
       return Algebra::Write(job_.result, items, inverse_, [&](const Matrix<E>& inverse, bool add) {
         Invert(algebra_, lu_, work_, inverse, add);
@@ -79,10 +90,23 @@ class Eliminator {
   Index first_singular = kNoIndex;
 
  private:
+  // Returns which of the items are singular.
+  FlagOf<E> Factorise(Range items) const {
+    lu_.Read(algebra_, job_.a, items);
+    const DeterminantBound<E> bound(lu_.factors);
+    const FlagOf<E> zero_pivot = lu_.Factorise(algebra_);
+    const FlagOf<E> open = !zero_pivot && !bound.Shows(lu_.factors, job_.rcond);
+    if (job_.rcond == 0 || !Algebra::MayHold([&] { return open; })) return zero_pivot;
+    const Verdict<E> verdict =
+        test_(algebra_, Algebra::Read(job_.a, items, a_), LuFactors<E>{lu_.factors, lu_.order});
+    return zero_pivot || (open && verdict.singular);
+  }
+
   const Job& job_;
   const Algebra algebra_;
   const Lu<Algebra> lu_;
-  const Matrix<E> inverse_, work_;
+  const SingularityTest<T, E> test_;
+  const Matrix<E> a_, inverse_, work_;
 };
 
 template <class T>

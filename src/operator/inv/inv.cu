@@ -16,7 +16,7 @@ struct Elimination {
   MXOP_SHARED Elimination(AnyArena& arena, Index n, Index cols)
       : a(arena.template TakeMatrix<T>(n, cols)),
         factors(arena.template Take<T>(n)),
-        row_order(arena.template Take<int>(n)) {}
+        row_order(arena.template Take<T>(n)) {}
 
   // In a RunArena.
   __device__ Elimination Item(Index item) const {
@@ -43,7 +43,7 @@ struct Elimination {
   // zero pivot.
   template <class Team>
   __device__ bool Run(const Team& team, bool inverts, Index first) const {
-    Spread(team, 0, a.rows, [&](Index i) { row_order[i] = static_cast<int>(i); });
+    Spread(team, 0, a.rows, [&](Index i) { row_order[i] = static_cast<T>(i); });
     team.Sync();
     for (Index col = 0; col < a.cols; ++col) {
       const Index k = first + col, other = FindPivot(team, k, col);
@@ -70,10 +70,25 @@ struct Elimination {
     return true;
   }
 
+  // After Run has met no zero pivot. `arena` has room for a SingularityTest.
+  template <class Team>
+  __device__ bool IsSingular(const Team&, const Eliminate<gpu, T>& job, Index item,
+                             TeamArena<T>& arena) const {
+    if (job.rcond == 0) return false;
+    const SingularityTest<T, T> test(arena, a.rows, job.rcond);
+    const TeamAlgebra<Team, T> algebra;
+    const Matrix<T> original = AsMatrix(job.a, item), order = RowMajor(row_order, 1, a.rows);
+    return (job.inverts ? test(algebra, original, InverseFactors<T>{a, order})
+                        : test(algebra, original, LuFactors<T>{a, order}))
+        .singular;
+  }
+
+  __device__ Index RowOfInput(Index i) const { return static_cast<Index>(row_order[i]); }
+
   __device__ void Deliver(const Eliminate<gpu, T>& job, Index item, Index i, Index j,
                           bool regular) const {
     const Index row = item * a.rows + i;
-    job.result.Put(row * a.cols + (job.inverts ? row_order[j] : j), regular ? a(i, j) : T{NAN});
+    job.result.Put(row * a.cols + (job.inverts ? RowOfInput(j) : j), regular ? a(i, j) : T{NAN});
     if (j == 0) job.order.Put(row, row_order[i]);
   }
 
@@ -86,22 +101,25 @@ struct Elimination {
 
   Matrix<T> a;
   T* factors;
-  int* row_order;  // Which row of the input each row is.
+  T* row_order;  // Which row of the input each row is.
 };
 
 template <class T>
 Index EliminateInTeams(const Eliminate<gpu, T>& job, const Device& device) {
   const Index n = job.a.size(1);
   const auto scratch = CarveWorkspace(device, [&](Arena& arena) {
+    TeamArena<T> measure;
+    Elimination<T>(measure, n, n);
+    SingularityTest<T, T>(measure, n, job.rcond);
     return std::pair{FirstIndex(arena, job.check),
-                     PlanTeams<Elimination<T>, T>(arena, device, job.a.size(0), n, n)};
+                     TeamPlan<T>(arena, device, job.a.size(0), n, n, measure)};
   });
   const FirstIndex singular = scratch.first;
   singular.Reset(device);
   scratch.second.Run(device, [=] __device__(auto team, Index item, TeamArena<T>& arena) {
     const Elimination<T> work(arena, n, n);
     TeamAlgebra<decltype(team), T>().Copy(AsMatrix(job.a, item), work.a);
-    const bool regular = work.Run(team, job.inverts, 0);
+    const bool regular = work.Run(team, job.inverts, 0) && !work.IsSingular(team, job, item, arena);
     if (!regular && team.rank() == 0) singular.Report(item);
     SpreadMatrix(team, n, n, [&](Index i, Index j) { work.Deliver(job, item, i, j, regular); });
   });
@@ -115,12 +133,13 @@ struct Blocked {
         whole(arena, n, n),
         panel(arena, n, panels.width),
         pivot_rows(arena.TakeMatrix<T>(panels.width, n)),
+        test_memory(arena.TakeMatrix<T>(1, SingularityTest<T, T>::Size(n))),
         is_regular(arena.Take<bool>(1)),
         singular(arena.shared(), check) {}
 
   Panels panels;
   Elimination<T> whole, panel;
-  Matrix<T> pivot_rows;
+  Matrix<T> pivot_rows, test_memory;
   bool* is_regular;
   FirstIndex singular;
 };
@@ -129,7 +148,7 @@ struct Blocked {
 // matrix of those steps, and the columns are cleared for it to be added.
 template <class T>
 void EliminatePanel(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, bool inverts,
-                    Index first_item, Index first, Index width) {
+                    Index first, Index width) {
   blocked.panels.ForEach(algebra, [=] __device__(Block team, Index item) {
     const Elimination<T> whole = blocked.whole.Item(item);
     Elimination<T> panel = blocked.panel.Item(item);
@@ -138,17 +157,15 @@ void EliminatePanel(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, 
     TeamAlgebra<Block, T>().Copy(home, panel.a);
     const bool regular = panel.Run(team, inverts, first);
     if (team.rank() == 0 && (first == 0 || !regular)) blocked.is_regular[item] = regular;
-    if (team.rank() == 0 && !regular) blocked.singular.Report(first_item + item);
     SpreadMatrix(team, home.rows, width, [&](Index i, Index j) {
       if (inverts) steps(i, j) = panel.a(i, j);
       home(i, j) = inverts ? 0 : panel.a(i, j);
     });
     Spread(team, 0, home.rows, [&](Index i) {
-      whole.factors[i] = first == 0 ? panel.row_order[i] : whole.row_order[panel.row_order[i]];
+      whole.factors[i] = first == 0 ? panel.row_order[i] : whole.row_order[panel.RowOfInput(i)];
     });
     team.Sync();
-    Spread(team, 0, home.rows,
-           [&](Index i) { whole.row_order[i] = static_cast<int>(whole.factors[i]); });
+    Spread(team, 0, home.rows, [&](Index i) { whole.row_order[i] = whole.factors[i]; });
   });
 }
 
@@ -163,11 +180,11 @@ void SwapRows(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, bool i
   ForEachElement(algebra.device, algebra.count, width, all.cols,
                  [=] __device__(Index item, Index i, Index j) {
                    const Matrix<T> a = all.Item(item);
-                   const int* const order = blocked.panel.Item(item).row_order;
-                   const Index source = order[first + i];
+                   const Elimination<T> panel = blocked.panel.Item(item);
+                   const Index source = panel.RowOfInput(first + i);
                    const bool in_panel = j >= first && j < end;
                    aside.Item(item)(i, j) = in_panel ? j == first + i : a(source, j);
-                   if (!in_panel && source >= end) a(source, j) = a(order[source], j);
+                   if (!in_panel && source >= end) a(source, j) = a(panel.RowOfInput(source), j);
                  });
   ForEachElement(algebra.device, algebra.count, width, all.cols,
                  [=] __device__(Index item, Index i, Index j) {
@@ -198,7 +215,7 @@ void EliminateRun(const DeviceAlgebra<T>& algebra, const Eliminate<gpu, T>& job,
   for (Index first = 0; first < a.rows; first += blocked.panels.width) {
     const Index width = std::min(blocked.panels.width, a.rows - first);
     const Matrix<T> pivot_rows = blocked.pivot_rows.Rows(0, width);
-    EliminatePanel(algebra, blocked, job.inverts, first_item, first, width);
+    EliminatePanel(algebra, blocked, job.inverts, first, width);
     SwapRows(algebra, blocked, job.inverts, first, width);
     if (job.inverts) {
       algebra.Multiply(blocked.panel.a.Cols(0, width), pivot_rows, a, Update<T>::Add());
@@ -206,6 +223,15 @@ void EliminateRun(const DeviceAlgebra<T>& algebra, const Eliminate<gpu, T>& job,
       ApplyLuPanel(algebra, a, first, width, pivot_rows);
     }
   }
+  ForEach<Block>(algebra.device, algebra.count, [=] __device__(Block team, Index item) {
+    TeamArena<T> arena(blocked.test_memory.Item(item).data);
+    const bool regular = blocked.is_regular[item] &&
+                         !blocked.whole.Item(item).IsSingular(team, job, first_item + item, arena);
+    team.Sync();  // All have read the flag.
+    if (regular || team.rank() != 0) return;
+    blocked.is_regular[item] = false;
+    blocked.singular.Report(first_item + item);
+  });
   ForEachElement(
       algebra.device, algebra.count, a.rows, a.cols, [=] __device__(Index item, Index i, Index j) {
         blocked.whole.Item(item).Deliver(job, first_item + item, i, j, blocked.is_regular[item]);

@@ -5,19 +5,20 @@
 //
 // Step k of the elimination swaps row k with the pivot's row, and subtracts f_i = a_ik / pivot
 // times row k from each row i below. f_i is a true quotient, so that equal rows cancel exactly and
-// are found singular. With the f_i as L, this leaves P A = L U.
+// leave a zero pivot. With the f_i as L, this leaves P A = L U.
 #pragma once
 
-#include "kernel/matrix.h"
+#include "operator/singular/singular.h"
 
 namespace mxop {
 
 template <class Xpu, class T>
 struct Eliminate {
   bool inverts;
+  T rcond;     // That of singular/singular.h.
   bool check;  // Whether first_singular matters.
   Tensor<Xpu, 3, T> a;
-  // The inverse, or else U and below it L without its ones. NaN for a matrix with a zero pivot.
+  // The inverse, or else U and below it L without its ones. NaN for a singular matrix.
   Result<Xpu, 3, T> result;
   Result<Xpu, 3, T> order;  // With L and U, 1 x n: which row of A each of their rows is.
   Index* first_singular;    // In the host's memory. kNoIndex if there is none.

@@ -4,9 +4,7 @@
 namespace mxop {
 namespace {
 
-struct Options {
-  bool check = true;
-};
+using Options = SingularOptions;
 
 void InferShapes(Shapes& shapes, const Options&) {
   Dim n{"n"};
@@ -14,7 +12,7 @@ void InferShapes(Shapes& shapes, const Options&) {
 }
 
 const auto kForward = [](const auto& call, const Options& options) {
-  RunElimination(call, options.check, [&](auto& job) {
+  RunElimination(call, options, [&](auto& job) {
     job.inverts = true;
     job.result = call.out[0];
   });
@@ -36,11 +34,10 @@ std::vector<Value> SecondOrder(Graph& g, const Options&) {
 }
 
 OperatorSpec Inv() {
-  return Operator<Options>("mxop_inv", "The inverse of each matrix, with partial pivoting.")
+  return WithSingularOptions(
+             Operator<Options>("mxop_inv", "The inverse of each matrix, with partial pivoting."))
       .Input("a", "Square matrices, of shape (..., n, n).")
       .Outputs({"output"})
-      .Option("check", &Options::check,
-              "Whether a zero pivot is an error. Otherwise that matrix's inverse is NaN.")
       .Infer(InferShapes, OneFloatType)
       .Forward(kForward)
       .Backward({OutGrad(0), Out(0)}, {InGrad(0)}, kBackward)

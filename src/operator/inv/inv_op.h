@@ -1,25 +1,24 @@
 // The elimination as inv and solve run it.
 #pragma once
 
-#include "definition/call.h"
 #include "operator/inv/inv.h"
+#include "operator/singular/singular_op.h"
 
 namespace mxop {
 
 // Eliminates the first input. fill(job) says what becomes of it.
 template <class Xpu, class T, class Fill>
-void RunElimination(const Call<Xpu, T>& call, bool check, const Fill& fill) {
+void RunElimination(const Call<Xpu, T>& call, const SingularOptions& options, const Fill& fill) {
+  const auto rcond = static_cast<T>(options.rcond.value_or(kRcondOfLu<T>));
   Index singular = kNoIndex;
   Launch<Eliminate>(call, [&](auto& job) {
-    job.check = check;
+    job.rcond = rcond;
+    job.check = options.check;
     job.a = call.in[0];
     job.first_singular = &singular;
     fill(job);
   });
-  if (check && singular != kNoIndex) {
-    Fail("a must be invertible, got a zero pivot in ", MatrixAt(singular, call.in[0].shape),
-         " (check=False gives NaN for it instead)");
-  }
+  if (options.check) RequireNoneSingular("be invertible", singular, call.in[0].shape, rcond);
 }
 
 }  // namespace mxop

@@ -8,8 +8,8 @@
 
 namespace mxop::MXOP_TARGET {
 
-// Factorise(a, items) fills `factors` and `order`, and returns the first singular item, or
-// kNoIndex. The factors of a singular matrix are NaN.
+// Read(a, items) copies the matrices to `factors`. Factorise() turns them into L and U, fills
+// `order`, and tells which had a zero pivot: their factors mean nothing.
 template <class Algebra>
 class Lu;
 
@@ -23,8 +23,11 @@ class Lu<LaneAlgebra<T>> {
   Lu(Arena& arena, Index n)
       : factors(Algebra::Staging(arena, n, n)), order(Algebra::Staging(arena, 1, n)) {}
 
-  Index Factorise(Algebra, const Tensor<cpu, 3, T>& a, Range items) const {
+  void Read(Algebra, const Tensor<cpu, 3, T>& a, Range items) const {
     Algebra::Read(a, items, factors);
+  }
+
+  Mask<T> Factorise(Algebra) const {
     Algebra::Assign(order, [](Index, Index i) { return Splat<T>(i); });
     Mask<T> singular{};
     for (Index k = 0; k < factors.rows; ++k) {
@@ -34,12 +37,7 @@ class Lu<LaneAlgebra<T>> {
       singular |= factors(k, k) == 0;
       Eliminate(k);
     }
-    if (!Any(singular)) return kNoIndex;
-    Algebra::Assign(factors,
-                    [&](Index i, Index j) { return singular ? Splat<T>(NAN) : factors(i, j); });
-    Index lane = 0;
-    while (!singular[lane]) ++lane;
-    return items.begin + lane;
+    return singular;
   }
 
   const Lanes factors, order;
@@ -111,12 +109,13 @@ class Lu<BlockAlgebra<T>> {
         panel_(arena.TakeMatrix<T>(kLargestUnhalved, RoundUp(n, kLanes<T>))),
         multipliers_(arena.Take<T>(panel_.cols)) {}
 
-  Index Factorise(const Algebra& algebra, const Tensor<cpu, 3, T>& a, Range item) const {
+  void Read(const Algebra& algebra, const Tensor<cpu, 3, T>& a, Range item) const {
     algebra.Copy(AsMatrix(a, item.begin), factors);
+  }
+
+  bool Factorise(const Algebra& algebra) const {
     std::iota(order.data, order.data + order.cols, T{0});
-    if (FactoriseColumns(algebra, {0, factors.cols})) return kNoIndex;
-    Fill(factors, T{NAN});
-    return item.begin;
+    return !FactoriseColumns(algebra, {0, factors.cols});
   }
 
   const Matrix<T> factors, order;

@@ -44,7 +44,13 @@ struct TargetSlopes {
   // False wherever no margin was applied.
   MXOP_SHARED bool any() const { return mixed != 0 || data_own != 0 || weight_own != 0; }
 };
-inline constexpr Index kTargetSlopesSize = sizeof(TargetSlopes) / sizeof(double);
+
+// What the forward pass leaves for the backward pass.
+struct LayerRow {
+  double label;
+  TargetSlopes slopes;
+};
+inline constexpr Index kLayerRowSize = sizeof(LayerRow) / sizeof(double);
 
 struct MarginLogit {
   double value;
@@ -88,7 +94,8 @@ struct MarginLayerForward {
   MXOP_SHARED bool needs_lengths() const { return margin.kind == LayerMargin::kMultiplicative; }
 
   MXOP_SHARED void PutSlopes(Index row, const TargetSlopes& value) const {
-    if (slopes.wanted()) reinterpret_cast<TargetSlopes*>(slopes.data())[row] = value;
+    if (slopes.wanted())
+      reinterpret_cast<LayerRow*>(slopes.data())[row] = {training ? label[row] : 0, value};
   }
 
   // Changes the target's logit in an output that holds the plain product. `dot` is that logit,
@@ -114,7 +121,7 @@ struct MarginLayerBackward {
   Result<Xpu, 2, T> data_grad, weight_grad;
 
   MXOP_SHARED const TargetSlopes& Slopes(Index row) const {
-    return reinterpret_cast<const TargetSlopes*>(slopes.dptr_)[row];
+    return reinterpret_cast<const LayerRow*>(slopes.dptr_)[row].slopes;
   }
 
   // These two add the margin's part to element k of the row's gradient, or of its target's.

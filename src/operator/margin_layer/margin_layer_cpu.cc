@@ -21,6 +21,8 @@ template <class T>
 void Run(const MarginLayerForward<cpu, T>& job, const Device& device) {
   const Matrix<T> data = AsMatrix(job.data), weight = AsMatrix(job.weight);
   const Matrix<T> output = AsMatrix(job.output.tensor);
+  // First, so that a backward pass fails too if it runs after the error of a bad label is caught.
+  for (Index row = 0; row < data.rows; ++row) job.PutSlopes(row, {});
   for (Index row = 0; job.training && row < data.rows; ++row) ClassOf(job.label, row, weight.rows);
 
   if (job.output.wanted() && LayerInBlocks<T>::Suits(data, weight)) {
@@ -29,11 +31,7 @@ void Run(const MarginLayerForward<cpu, T>& job, const Device& device) {
     ParallelGemm(data, weight.Transposed(), output, Update<T>::AddIf(job.output.adds()),
                  ScratchFor(device, data, weight));
   }
-  for (Index row = 0; row < data.rows; ++row) {
-    if (!job.training) {
-      job.PutSlopes(row, {});
-      continue;
-    }
+  for (Index row = 0; job.training && row < data.rows; ++row) {
     const Index target = ClassOf(job.label, row, weight.rows);
     const auto length = [&](const T* values) {
       return job.needs_lengths() ? Length(values, data.cols) : 0;
@@ -49,9 +47,7 @@ void Run(const MarginLayerBackward<cpu, T>& job, const Device& device) {
   const Matrix<T> output_grad = AsMatrix(job.output_grad);
   const Matrix<T> data_grad = AsMatrix(job.data_grad.tensor);
   const Matrix<T> weight_grad = AsMatrix(job.weight_grad.tensor);
-  for (Index row = 0; row < data.rows; ++row) {
-    if (job.Slopes(row).any()) ClassOf(job.label, row, weight.rows);
-  }
+  for (Index row = 0; row < data.rows; ++row) ClassOf(job.label, row, weight.rows);
 
   if (LayerInBlocks<T>::Suits(data, weight)) {
     LayerInBlocks<T>(data, weight, device).Backward(output_grad, job.data_grad, job.weight_grad);

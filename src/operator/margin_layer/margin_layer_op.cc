@@ -31,6 +31,7 @@ enum Outputs { kOutput, kSlopes };
 
 template <class Options>
 void InferShapes(Shapes& shapes, const Options& options) {
+  if constexpr (std::is_same_v<Options, AmSoftmaxOptions>) RequireRadians("margin", options.margin);
   Dim batch{"batch"}, dim{"dim"}, classes{"num_hidden", options.num_hidden};
   InBothDirections([&] {
     shapes.in[kData].Is({&batch, &dim});
@@ -38,7 +39,7 @@ void InferShapes(Shapes& shapes, const Options& options) {
     shapes.in[kLabel].Is({&batch});
     shapes.out[kOutput].Is({&batch, &classes});
   });
-  shapes.out[kSlopes].Is(Shape{batch.size, kTargetSlopesSize});
+  shapes.out[kSlopes].Is(Shape{batch.size, kLayerRowSize});
 }
 
 template <class Options>
@@ -72,7 +73,7 @@ void Backward(const Call<Xpu, T>& call) {
     job.output_grad = call.out_grad[kOutput];
     job.data = call.in[kData];
     job.weight = call.in[kWeight];
-    job.label = call.in[kLabel];
+    job.label = LabelsIn<LayerRow>(call.out[kSlopes].data);
     job.slopes = call.out[kSlopes];
     job.data_grad = call.in_grad[kData];
     job.weight_grad = call.in_grad[kWeight];
@@ -103,7 +104,7 @@ Operator<Options> Layer(const std::string& name, const std::string& doc, RunForw
       .RequiredOption("num_hidden", &Options::num_hidden, "The number of classes.", AtLeast(1))
       .Infer(InferShapes<Options>, InferTypes<Options>)
       .Forward(forward)
-      .Backward({OutGrad(kOutput), In(kData), In(kWeight), In(kLabel), Out(kSlopes)},
+      .Backward({OutGrad(kOutput), In(kData), In(kWeight), Out(kSlopes)},
                 {InGrad(kData), InGrad(kWeight)}, backward);
 }
 

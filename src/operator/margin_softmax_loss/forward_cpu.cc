@@ -165,6 +165,10 @@ class Forward {
 
 template <class T>
 void Run(const MarginSoftmaxForward<cpu, T>& job, const Device& device) {
+  // At once, so that a backward pass fails too if it runs after the error of a bad label is caught.
+  for (Index n = 0; job.row_summaries.wanted() && n < job.data.rows; ++n) {
+    reinterpret_cast<RowSummary*>(job.row_summaries.data())[n].label = job.label[n];
+  }
   Forward<T>(job, device).Run();
 }
 

@@ -145,6 +145,7 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
   // A row's summary before any class has been seen.
   MXOP_SHARED RowSummary StartRow(Index n, double inverse_length) const {
     RowSummary row;
+    row.label = label[n];
     row.inverse_length = inverse_length;
     margins.PutInto(row, n, options);
     row.classes = static_cast<double>(classes());

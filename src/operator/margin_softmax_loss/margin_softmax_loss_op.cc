@@ -17,6 +17,7 @@ Options WithClassesInUse(Options options, Index centres) {
 }
 
 void InferShapes(Shapes& shapes, const Options& options) {
+  RequireRadians("m2", options.m2);
   Dim batch{"batch"};
   Index centres = kUnknownSize;
   InBothDirections([&] {
@@ -61,13 +62,13 @@ void InferTypes(Types& types, const Options& options) {
 
 void FillInputs(MarginSoftmaxInputs& job, const UntypedCall& call, const Options& options) {
   FillMatrices(job, call, WithClassesInUse(options, call.in[kWeight].shape.at(0)));
-  job.label = call.in[kLabel];
   job.seed = static_cast<const std::int32_t*>(call.in[kSeed].data);
 }
 
 const auto kForward = [](const auto& call, const Options& options) {
   Launch<MarginSoftmaxForward>(call, [&](auto& job) {
     FillInputs(job, call, options);
+    job.label = call.in[kLabel];
     RequireLabelTypeFits(job.label.type, job.classes());
     job.expects_backward = call.training || call.may_be_recorded;
     job.draws = call.training && options.gradient_samples;
@@ -93,6 +94,7 @@ const auto kForward = [](const auto& call, const Options& options) {
 const auto kBackward = [](const auto& call, const Options& options) {
   Launch<MarginSoftmaxBackward>(call, [&](auto& job) {
     FillInputs(job, call, options);
+    job.label = LabelsIn<RowSummary>(call.out[kRowSummaries].data);
     job.samples = options.gradient_samples.value_or(0);
     if (options.is_shard) {
       job.shard_sums_grad = call.out_grad[kShardSums];
@@ -114,7 +116,7 @@ const auto kBackward = [](const auto& call, const Options& options) {
 // `first` and `last` name the outputs that differ, and `reads` what else the backward pass needs.
 Operator<Options> OverClasses(Operator<Options> op, const std::string& first,
                               const std::string& last, std::vector<Role> reads) {
-  reads.insert(reads.end(), {In(kData), In(kWeight), In(kLabel), In(kSeed), Out(kRowSummaries),
+  reads.insert(reads.end(), {In(kData), In(kWeight), In(kSeed), Out(kRowSummaries),
                              Out(kInverseLengths), Out(kKeptCosines), Out(kKeptCentres)});
   return WithGradientSamples(
              WithPrecision(WithScale(WithSampleMargins(WithLabel(WithMatrices(op))))))
@@ -127,7 +129,8 @@ Operator<Options> OverClasses(Operator<Options> op, const std::string& first,
       .Option("use_hard_negatives", &Options::use_hard_negatives,
               "Whether the inputs hard_above and hard_shift are given. They get no gradient.")
       .Option("interclass_threshold", &Options::interclass_threshold,
-              "Another class's cosine above this counts as 0, and gets no gradient.",
+              "Another class's cosine above this counts as 0, and gets no gradient. "
+              "None and 0 filter nothing.",
               Between(-1, 1))
       .Option("return_pred", &Options::return_pred,
               "Also returns the best class without the margin.")

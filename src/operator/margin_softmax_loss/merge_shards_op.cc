@@ -8,6 +8,7 @@ using Options = MarginSoftmaxOptions;
 enum Inputs { kSums, kLabel, kSampleM2, kSampleM3 };
 
 void InferShapes(Shapes& shapes, const Options& options) {
+  RequireRadians("m2", options.m2);
   Dim shards{"shards"}, batch{"batch"}, sums{"sums", options.shard_sums_size()};
   InBothDirections([&] {
     shapes.in[kSums].Is({&shards, &batch, &sums});

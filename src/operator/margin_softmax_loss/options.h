@@ -27,8 +27,10 @@ struct MarginSoftmaxOptions : Margin {
   Index draw_stream = 0;
   Index classes_in_use = 0;  // On all shards. Label smoothing spreads over these.
 
-  bool has_negative_rule() const { return interclass_threshold || use_hard_negatives; }
-  double filter_above() const { return interclass_threshold.value_or(kAboveAllCosines); }
+  // InsightFace writes 0 for no filter.
+  bool filters() const { return interclass_threshold.value_or(0) != 0; }
+  bool has_negative_rule() const { return filters() || use_hard_negatives; }
+  double filter_above() const { return filters() ? *interclass_threshold : kAboveAllCosines; }
 
   bool draws_smoothing() const {
     return gradient_samples && label_smoothing > 0 && (sub_centers > 1 || has_negative_rule());

@@ -115,6 +115,7 @@ using OtherClasses = OtherClassesOf<double>;
 
 // What the forward pass leaves for the backward pass.
 struct RowSummary {
+  double label = 0;
   OtherClasses others;
   TargetAngle target;
   double inverse_length = 0;  // Of the data row.

@@ -16,30 +16,10 @@ MXOP_SHARED void Differentiate(const Algebra& algebra, const QrBackward<gpu, T>&
              AsMatrix(job.a_grad.tensor, item), job.a_grad.adds());
 }
 
-// Calls body(warp, item) for each R with a zero on its diagonal.
-template <class T, class Body>
-void ForEachSingular(const Tensor<gpu, 3, T>& r, const Device& device, Body body) {
-  ForEach<Warp>(device, r.size(0), [=] __device__(Warp warp, Index item) {
-    const int has_zero = HasZeroOnDiagonal(AsMatrix(r, item), warp.rank(), Warp::kSize);
-    if (Max(warp, has_zero)) body(warp, item);
-  });
-}
-
-template <class T>
-Index FindSingular(const Tensor<gpu, 3, T>& r, const Device& device) {
-  const FirstIndex singular =
-      CarveWorkspace(device, [](Arena& arena) { return FirstIndex(arena, true); });
-  singular.Reset(device);
-  ForEachSingular(r, device, [=] __device__(Warp, Index item) { singular.Report(item); });
-  return singular.Read(device);
-}
-
 template <class T>
 void Run(const QrBackward<gpu, T>& job, const Device& device) {
   const Index matrices = job.r.size(0), m = job.q.size(1), n = job.r.size(2);
-  *job.first_singular = job.check ? FindSingular(job.r, device) : kNoIndex;
-  if (*job.first_singular != kNoIndex || ElementCount(job.a_grad.tensor) == 0) return;
-
+  if (ElementCount(job.a_grad.tensor) == 0) return;
   if (IsTooLargeForTeams(m, n)) {
     InRuns<T>(
         device, matrices, [&](RunArena& arena) { return QrGradientScratch<T>(arena, m, n); },
@@ -54,10 +34,6 @@ void Run(const QrBackward<gpu, T>& job, const Device& device) {
       Differentiate(TeamAlgebra<decltype(team), T>(), job, item, QrGradientScratch<T>(arena, m, n));
     });
   }
-  if (job.check) return;
-  ForEachSingular(job.r, device, [=] __device__(Warp warp, Index item) {
-    Spread(warp, 0, m * n, [&](Index i) { AsMatrix(job.a_grad.tensor, item).data[i] = NAN; });
-  });
 }
 
 template <class T>

@@ -1,5 +1,4 @@
 #include "kernel/cpu/batch.h"
-#include "kernel/cpu/rows.h"
 #include "operator/qr/gradient.h"
 
 namespace mxop::MXOP_TARGET {
@@ -46,17 +45,9 @@ class Gradient {
 
 template <class T>
 void Run(const QrBackward<cpu, T>& job, const Device& device) {
-  const Index matrices = job.r.size(0);
-  Index singular = 0;
-  while (singular < matrices && !HasZeroOnDiagonal(AsMatrix(job.r, singular))) ++singular;
-  *job.first_singular = singular < matrices ? singular : kNoIndex;
-  if ((job.check && singular < matrices) || ElementCount(job.a_grad.tensor) == 0) return;
-
-  RunBatch<Gradient, T>(job, device, {matrices, job.q.size(1), job.r.size(2)}, kQrGradientInLanes);
-  for (; singular < matrices; ++singular) {
-    if (HasZeroOnDiagonal(AsMatrix(job.r, singular)))
-      Fill(AsMatrix(job.a_grad.tensor, singular), T{NAN});
-  }
+  if (ElementCount(job.a_grad.tensor) == 0) return;
+  RunBatch<Gradient, T>(job, device, {job.r.size(0), job.q.size(1), job.r.size(2)},
+                        kQrGradientInLanes);
 }
 
 template <class T>

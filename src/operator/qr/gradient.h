@@ -78,11 +78,6 @@ struct Scaled {
   MXOP_SHARED E operator()(Index i, Index j) const { return matrix(i, j) * *factor.data; }
 };
 
-template <class E>
-MXOP_SHARED E Magnitude(E value) {
-  return value < 0 ? -value : value;
-}
-
 // Whether to look for a factor. Otherwise R' may use nearly all of its type's range.
 template <class E>
 struct IsExtreme {
@@ -202,15 +197,6 @@ MXOP_SHARED void QrGradient(const Algebra& algebra, const Matrix<E>& q, Matrix<E
                      u_inverse.Block(first, first, width, k - first).Transposed(),
                      a_grad.Cols(first, width), UpdateOf<Algebra>::Add());
   }
-}
-
-// Among its elements `first`, `first + step` and so on.
-template <class T>
-MXOP_SHARED bool HasZeroOnDiagonal(const Matrix<T>& r, Index first = 0, Index step = 1) {
-  for (Index i = first; i < r.rows; i += step) {
-    if (r(i, i) == 0) return true;
-  }
-  return false;
 }
 
 }  // namespace mxop

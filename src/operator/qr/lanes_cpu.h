@@ -41,6 +41,21 @@ class LaneFactoriser {
   }
 
  private:
+  // Has add(i, sums) add each row below j. The rounding errors of equal terms all go one way, so a
+  // long column goes in runs: otherwise two constant columns would look independent.
+  template <int kCount, class Add>
+  MXOP_INLINE void SumBelow(Index j, V (&totals)[kCount], const Add& add) const {
+    constexpr Index kRun = 64;
+    Index i = j + 1;
+    for (const Index end = std::min(i + kRun, a_.rows); i < end; ++i) add(i, totals);
+    while (i < a_.rows) {
+      V sums[kCount] = {};
+      for (const Index end = std::min(i + kRun, a_.rows); i < end; ++i) add(i, sums);
+      MXOP_UNROLL
+      for (int c = 0; c < kCount; ++c) totals[c] += sums[c];
+    }
+  }
+
   V LargestInColumn(Index col, Index first_row) const {
     V largest{};
     for (Index i = first_row; i < a_.rows; ++i) largest = Max(Abs(a_(i, col)), largest);
@@ -62,13 +77,13 @@ class LaneFactoriser {
     const V largest_in_tail = LargestInColumn(j, j + 1);
     const V scale = NormalisingPowerOfTwo(Max(Abs(a_(j, j)), largest_in_tail));
     const V head = a_(j, j) * scale;
-    V squares{};
-    for (Index i = j + 1; i < a_.rows; ++i) {
+    V squares[1] = {};
+    SumBelow(j, squares, [&](Index i, V* sums) MXOP_INLINE_LAMBDA {
       a_(i, j) *= scale;
-      squares += a_(i, j) * a_(i, j);
-    }
-    const V length = CopySign(Sqrt(head * head + squares), head);
-    const Reflector<V> reflector = MakeReflector(head, length, largest_in_tail + squares == 0);
+      sums[0] += a_(i, j) * a_(i, j);
+    });
+    const V length = CopySign(Sqrt(head * head + squares[0]), head);
+    const Reflector<V> reflector = MakeReflector(head, length, largest_in_tail + squares[0] == 0);
     for (Index i = j + 1; i < a_.rows; ++i) a_(i, j) *= reflector.tail_factor;
     a_(j, j) = reflector.beta * NormalisingPowerOfTwo(scale);
     tau_[j] = reflector.tau;
@@ -102,10 +117,10 @@ class LaneFactoriser {
       V dots[kWidth];
       MXOP_UNROLL
       for (int c = 0; c < kWidth; ++c) dots[c] = target.Row(j)[col + c] + 0;
-      for (Index i = j + 1; i < target.rows; ++i) {
+      SumBelow(j, dots, [&](Index i, V* sums) MXOP_INLINE_LAMBDA {
         MXOP_UNROLL
-        for (int c = 0; c < kWidth; ++c) dots[c] += a_.Row(i)[j] * target.Row(i)[col + c];
-      }
+        for (int c = 0; c < kWidth; ++c) sums[c] += a_.Row(i)[j] * target.Row(i)[col + c];
+      });
       MXOP_UNROLL
       for (int c = 0; c < kWidth; ++c) subtract(j, col + c, dots[c] *= tau_[j]);
       for (Index i = j + 1; i < target.rows; ++i) {

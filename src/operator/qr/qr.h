@@ -22,11 +22,9 @@ struct QrForward {
 
 template <class Xpu, class T>
 struct QrBackward {
-  bool check;  // Whether to leave a_grad alone if there is a singular matrix. Else it gets NaN.
   Tensor<Xpu, 3, T> q_grad, r_grad;  // Either is empty if its output was not used.
   Tensor<Xpu, 3, T> q, r;
   Result<Xpu, 3, T> a_grad;
-  Index* first_singular;  // In the host's memory. kNoIndex if there is none.
 };
 
 // 1 on the diagonals from `lowest` to `highest`, where 0 is the main one, and 0 elsewhere.

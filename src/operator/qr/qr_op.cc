@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "definition/operator.h"
+#include "operator/qr/dependent_op.h"
 #include "operator/qr/qr.h"
 
 namespace mxop {
@@ -8,10 +8,9 @@ namespace {
 
 enum class Mode { kReduced, kComplete, kR };
 
-struct Options {
+struct Options : SingularOptions {
   Mode mode = Mode::kReduced;
   bool positive = false;
-  bool check = true;
 
   // Visible outputs must come first. Mode "r" hides Q, which the gradient still needs.
   int q() const { return mode == Mode::kR ? 1 : 0; }
@@ -45,22 +44,19 @@ const auto kBackward = [](const auto& call, const Options& options) {
     Fail("a must have no more rows than columns for mode='complete' to have a gradient, got ",
          ToText(shape), " (the last columns of Q are not unique; use mode='reduced')");
   }
-  Index singular = kNoIndex;
+  const auto test = [&](const Array& spoiled) {
+    RequireIndependent(call, options, "have independent leading columns to have a gradient", shape,
+                       call.out[options.r()], spoiled);
+  };
+  if (options.check) test(Array());  // First, so that an error leaves the gradient's buffer alone.
   Launch<QrBackward>(call, [&](auto& job) {
-    job.check = options.check;
     job.q_grad = call.out_grad[options.q()];
     job.r_grad = call.out_grad[options.r()];
     job.q = call.out[options.q()];
     job.r = call.out[options.r()];
     job.a_grad = call.in_grad[0];
-    job.first_singular = &singular;
   });
-  if (options.check && singular != kNoIndex) {
-    Fail(
-        "a must have independent leading columns to have a gradient, got a zero on R's diagonal "
-        "for ",
-        MatrixAt(singular, shape), " (check=False gives NaN for it instead)");
-  }
+  if (!options.check) test(call.in_grad[0]);
 };
 
 Value Band(Graph& graph, const Value& like, Index lowest, Index highest) {
@@ -78,7 +74,7 @@ std::vector<Value> SecondOrder(Graph& g, const Options& options) {
   const Value &q_grad = g.in[options.q()], r_grad = g.Multiply(upper, g.in[options.r()]);
 
   const Value u = g.Product(r, Transposed(identity));
-  const Value z = g.Product(Transposed(identity), g.Apply("mxop_inv", {u}, {{"check", "False"}}));
+  const Value z = g.Product(Transposed(identity), g.Apply("mxop_inv", {u}, AlreadyTested()));
   const Value below = Band(g, u, -kAll, -1), above = Band(g, u, 1, kAll);
   const Value b = g.Product(Transposed(q), q_grad);
   const Value k = g.Add(b, g.Product(r, Transposed(r_grad)));
@@ -104,19 +100,18 @@ std::vector<Value> SecondOrder(Graph& g, const Options& options) {
 }
 
 OperatorSpec Qr() {
-  return Operator<Options>("mxop_qr",
-                           R"(The QR factorisation of each matrix, as numpy.linalg.qr gives it.
+  Operator<Options> op("mxop_qr",
+                       R"(The QR factorisation of each matrix, as numpy.linalg.qr gives it.
 
-It has a gradient for tall, square and wide matrices, except with mode='complete' when m > n.)")
-      .Input("a", "Matrices, of shape (..., m, n).")
+It has a gradient for tall, square and wide matrices, except with mode='complete' when m > n.
+Only the backward pass tests for singular matrices: those whose leading columns are dependent.)");
+  op.Input("a", "Matrices, of shape (..., m, n).")
       .Outputs({"output0", "output1"})
       .VisibleOutputs([](const Options& options) { return options.mode == Mode::kR ? 1 : 2; })
       .Choice("mode", &Options::mode, {"reduced", "complete", "r"},
               "Q and R with min(m, n) columns in Q, Q and R with m columns in Q, or R alone.")
-      .Option("positive", &Options::positive, "Makes the diagonal of R non-negative.")
-      .Option("check", &Options::check,
-              "Whether a zero on R's diagonal is an error in the backward pass. Otherwise that "
-              "matrix's gradient is NaN.")
+      .Option("positive", &Options::positive, "Makes the diagonal of R non-negative.");
+  return WithSingularOptions(op)
       .Infer(InferShapes, OneFloatType)
       .Forward(kForward)
       .Backward({OptionalOutGrad(0), OptionalOutGrad(1), Out(0), Out(1)}, {InGrad(0)}, kBackward)

@@ -1,15 +1,10 @@
-#include <iomanip>
-#include <limits>
-
+#include "operator/qr/dependent_op.h"
 #include "operator/solve/system_op.h"
 
 namespace mxop {
 namespace {
 
-struct Options {
-  std::optional<double> rcond;
-  bool check = true;
-};
+using Options = SingularOptions;
 
 void InferShapes(Shapes& shapes, const Options&) {
   Dim m{"m"}, n{"n"};
@@ -42,19 +37,9 @@ void RunForward(const Call<Xpu, T>& call, const Options& options) {
     job.q = systems.out[kFirstFactor];
     job.r = systems.out[kSecondFactor];
   });
-  const double rcond = options.rcond.value_or(std::numeric_limits<T>::epsilon() * std::max(m, n));
-  Index deficient = kNoIndex;
-  Launch<MarkRankDeficient>(call, [&](auto& job) {
-    job = {systems.out[kSecondFactor], rcond, options.check, &deficient};
-  });
-  if (options.check && deficient != kNoIndex) {
-    const char* const vectors = m < n ? "rows" : "columns";
-    Fail("a must have independent ", vectors,
-         ", got an element of R's diagonal below rcond = ", std::setprecision(3), rcond,
-         " times the largest for ", MatrixAt(deficient, shape), " (if its ", vectors,
-         " only differ in size, pass a smaller rcond; check=False gives NaN "
-         "for it instead)");
-  }
+  const Array& r = systems.out[kSecondFactor];
+  RequireIndependent(call, options, m < n ? "have independent rows" : "have independent columns",
+                     shape, r, r);
   systems.Forward();
 }
 
@@ -72,8 +57,7 @@ std::vector<Value> SecondOrder(Graph& g, const Options&) {
   const Value minus_h = g.Scale(g.OutGradLike(kA, a), -1),
               j = AsColumns(g, g.OutGradLike(kB, b), b);
   const auto solve = [&](const Value& for_u, const Value& for_x) {
-    const Value v =
-        g.Apply("_mxop_lstsq_with_c", {a, for_u, for_x}, {{"rcond", "0"}, {"check", "False"}});
+    const Value v = g.Apply("_mxop_lstsq_with_c", {a, for_u, for_x}, AlreadyTested());
     return std::pair{Value{v.node, kU}, v};
   };
   const auto [p, v] = solve(u_grad, x_grad);
@@ -92,13 +76,8 @@ std::vector<Value> SecondOrder(Graph& g, const Options&) {
 
 // After the inputs.
 OperatorSpec Finish(Operator<Options>& op, std::vector<Role> gradients) {
-  return op.Outputs({"output", "q", "r", "u"})
-      .Option("rcond", &Options::rcond,
-              "A matrix is rank-deficient if an element of R's diagonal is below this times the "
-              "largest there or in its column. None stands for the type's epsilon times max(m, n).",
-              AtLeast(0))
-      .Option("check", &Options::check,
-              "Whether a rank-deficient matrix is an error. Otherwise its solutions are NaN.")
+  return WithSingularOptions(op)
+      .Outputs({"output", "q", "r", "u"})
       .Infer(InferShapes, OneFloatType)
       .Forward(kForward)
       .Backward({OutGrad(kX), OptionalOutGrad(kU), In(kA), In(kB), Out(kX), Out(kFirstFactor),

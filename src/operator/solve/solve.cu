@@ -54,27 +54,7 @@ void Run(const SolveSystems<gpu, T>& job, const Device& device) {
   is_large ? SolveInBlocks(system, *job.axes, device) : SolveInTeams(system, *job.axes, device);
 }
 
-template <class T>
-void Run(const MarkRankDeficient<gpu, T>& job, const Device& device) {
-  const FirstIndex marked =
-      CarveWorkspace(device, [&](Arena& arena) { return FirstIndex(arena, job.check); });
-  marked.Reset(device);
-  ForEach<Warp>(device, job.r.size(0), [=] __device__(Warp warp, Index item) {
-    const Matrix<T> r = AsMatrix(job.r, item);
-    typename MarkRankDeficient<gpu, T>::Findings found;
-    Spread(warp, 0, r.cols, [&](Index j) { job.Examine(r, j, found); });
-    found = {Min(warp, found.smallest), Max(warp, found.largest),
-             Max(warp, int{found.dependent}) != 0};
-    if (job.Passes(found)) return;
-    warp.Sync();  // All have read the matrix.
-    Spread(warp, 0, r.rows * r.cols, [&](Index i) { r.data[i] = NAN; });
-    if (found.is_finite()) marked.Report(item);
-  });
-  *job.first_marked = marked.Read(device);
-}
-
 }  // namespace
 }  // namespace mxop::cuda
 
 MXOP_CUDA_KERNEL(SolveSystems)
-MXOP_CUDA_KERNEL(MarkRankDeficient)

@@ -30,6 +30,7 @@
 
 #include "kernel/broadcast.h"
 #include "operator/qr/gradient.h"
+#include "operator/singular/singular.h"
 
 namespace mxop {
 
@@ -60,38 +61,6 @@ struct SolveSystems {
   const BatchAxes* axes;
 };
 
-// Fills each R with NaN that has an element on its diagonal below rcond times the largest there, or
-// the largest in its own column. A dependent column leaves rounding errors of its own size, and it
-// may be far larger than the diagonal.
-template <class Xpu, class T>
-struct MarkRankDeficient {
-  Tensor<Xpu, 3, T> r;
-  double rcond;
-  bool check;           // Whether the next matters.
-  Index* first_marked;  // In the host's memory. kNoIndex if there is none.
-
-  // What some of R's columns show. A NaN on the diagonal counts as infinite.
-  struct Findings {
-    T smallest = INFINITY, largest = 0;
-    bool dependent = false;
-
-    // A division by an infinite R would hide it. But it says nothing of the rank.
-    MXOP_SHARED bool is_finite() const { return largest <= std::numeric_limits<T>::max(); }
-  };
-
-  MXOP_SHARED void Examine(const Matrix<T>& matrix, Index j, Findings& found) const {
-    const T size = matrix(j, j) == matrix(j, j) ? std::fabs(matrix(j, j)) : T{INFINITY};
-    found.smallest = size < found.smallest ? size : found.smallest;
-    found.largest = size > found.largest ? size : found.largest;
-    for (Index i = 0; i < j; ++i) found.dependent |= size < rcond * std::fabs(matrix(i, j));
-  }
-
-  MXOP_SHARED bool Passes(const Findings& found) const {
-    return found.is_finite() && !found.dependent && found.smallest > 0 &&
-           found.smallest >= rcond * found.largest;
-  }
-};
-
 // A matrix times, or over, the system's constant.
 template <class E>
 struct Balanced {
@@ -112,17 +81,10 @@ MXOP_SHARED void SolveInPlace(const Algebra& algebra, const System<T>& system,
                               const Matrix<E>& first, const Matrix<E>& second,
                               const Matrix<E>& b_to_u, const Matrix<E>& c_to_x,
                               const Matrix<E>& work) {
-  if (system.factors == Factors::kLu && system.b != nullptr) {
-    algebra.PermuteRows(second, false, b_to_u, c_to_x);
-    algebra.Solve(first, Triangle::UnitLower(), c_to_x);
-    algebra.Solve(first, Triangle::Upper(), c_to_x);
-    return;
-  }
   if (system.factors == Factors::kLu) {
-    algebra.Solve(first.Transposed(), Triangle::Upper().Transposed(), c_to_x);
-    algebra.Solve(first.Transposed(), Triangle::UnitLower().Transposed(), c_to_x);
-    algebra.PermuteRows(second, true, c_to_x, b_to_u);
-    return;
+    const LuFactors<E> lu{first, second};
+    return system.b != nullptr ? lu.Solve(algebra, false, b_to_u, c_to_x)
+                               : lu.Solve(algebra, true, c_to_x, b_to_u);
   }
   // Call the right sides F and G, with F the longer, and the constant c. With W = Q^T F - c
   // inverse(R^T) G, the solutions are (F - Q W) / c and inverse(R) W.

@@ -90,21 +90,7 @@ void Run(const SolveSystems<cpu, T>& job, const Device& device) {
   RunBatch<Solver, T>(plan, device, size, plan.stacks.size() > 1 ? kNeverInLanes : kSolveInLanes);
 }
 
-template <class T>
-void Run(const MarkRankDeficient<cpu, T>& job, const Device&) {
-  *job.first_marked = kNoIndex;
-  for (Index item = 0; item < job.r.size(0); ++item) {
-    const Matrix<T> r = AsMatrix(job.r, item);
-    typename MarkRankDeficient<cpu, T>::Findings found;
-    for (Index j = 0; j < r.cols; ++j) job.Examine(r, j, found);
-    if (job.Passes(found)) continue;
-    std::fill_n(r.data, r.rows * r.cols, NAN);
-    if (found.is_finite()) *job.first_marked = std::min(*job.first_marked, item);
-  }
-}
-
 }  // namespace
 }  // namespace mxop::MXOP_TARGET
 
 MXOP_CPU_KERNEL(SolveSystems)
-MXOP_CPU_KERNEL(MarkRankDeficient)

@@ -4,9 +4,7 @@
 namespace mxop {
 namespace {
 
-struct Options {
-  bool check = true;
-};
+using Options = SingularOptions;
 
 void InferShapes(Shapes& shapes, const Options&) {
   Dim n{"n"};
@@ -19,7 +17,7 @@ void InferShapes(Shapes& shapes, const Options&) {
 const auto kForward = [](const auto& call, const Options& options) {
   Systems systems(call, Factors::kLu);
   systems.Keep({kFirstFactor, kSecondFactor});
-  RunElimination(call, options.check, [&](auto& job) {
+  RunElimination(call, options, [&](auto& job) {
     job.result = systems.out[kFirstFactor];
     job.order = systems.out[kSecondFactor];
   });
@@ -42,8 +40,7 @@ std::vector<Value> SecondOrder(Graph& g, const Options&) {
     return Value{node.node, input};
   };
   const Value p = backward(x, kB);
-  const Value v2 =
-      g.Apply("mxop_solve", {a, g.Add(j, g.Product(minus_h, x))}, {{"check", "False"}});
+  const Value v2 = g.Apply("mxop_solve", {a, g.Add(j, g.Product(minus_h, x))}, AlreadyTested());
   return {ShapedLike(g, v2, g.in[0]),
           backward(v2, kA),
           g.ZerosLike(b),
@@ -53,14 +50,13 @@ std::vector<Value> SecondOrder(Graph& g, const Options&) {
 }
 
 OperatorSpec Solve() {
-  return Operator<Options>("mxop_solve", R"(The x with a x = b, as numpy.linalg.solve gives it.
+  const Operator<Options> op("mxop_solve", R"(The x with a x = b, as numpy.linalg.solve gives it.
 
-Batch axes broadcast, and a b with one axis is a vector.)")
+Batch axes broadcast, and a b with one axis is a vector.)");
+  return WithSingularOptions(op)
       .Input("a", "Square matrices, of shape (..., n, n).")
       .Input("b", "The right sides, of shape (..., n, k) or (n,).")
       .Outputs({"output", "lu", "row_order"})
-      .Option("check", &Options::check,
-              "Whether a zero pivot is an error. Otherwise that matrix's solutions are NaN.")
       .Infer(InferShapes, OneFloatType)
       .Forward(kForward)
       .Backward({OutGrad(kX), In(kA), In(kB), Out(kX), Out(kFirstFactor), Out(kSecondFactor)},

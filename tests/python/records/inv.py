@@ -37,7 +37,7 @@ RECORD = Record(
     bad_calls=[
         BadCall([ones(3)], {}, "a must have shape (..., n, n), got (3,)"),
         BadCall([ones(4, 2, 3)], {}, "a must have shape (..., n, n) = (4, 2, 2), got (4, 2, 3)"),
-        BadCall([ones(2, 2)], {}, "a must be invertible, got a zero pivot in the matrix (check"),
+        BadCall([ones(2, 2)], {}, "a must be invertible, but the matrix is singular to working"),
         BadCall([ones(1, 1)], {"check": 2}, "check must be True or False, got 2"),
     ],
     second_order=True,

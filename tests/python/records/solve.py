@@ -48,6 +48,7 @@ _BAD_CALLS = [
     ),
     BadCall([ones(1, 1), ones(1, 1, dtype="float64")], {}, "b must have the type of a, float32"),
     BadCall([ones(1, 1), ones(1)], {"check": 2}, "check must be True or False, got 2"),
+    BadCall([ones(1, 1), ones(1)], {"rcond": -1}, "rcond must be None or a finite number >= 0"),
 ]
 
 SOLVE = Record(
@@ -80,9 +81,7 @@ SOLVE = Record(
         *_BAD_CALLS,
         BadCall([ones(2, 3), ones(2, 1)], {}, "a must have shape (..., n, n) = (2, 2), got (2, 3)"),
         BadCall([ones(2, 2), ones(3, 1)], {}, "b must have shape (..., n, k) = (2, ?), got (3, 1)"),
-        BadCall(
-            [ones(2, 2), ones(2)], {}, "a must be invertible, got a zero pivot in the matrix ("
-        ),
+        BadCall([ones(2, 2), ones(2)], {}, "a must be invertible, but the matrix is singular"),
     ],
     second_order=True,
 )
@@ -121,9 +120,8 @@ LSTSQ = Record(
         *_BAD_CALLS,
         BadCall([ones(3), ones(3)], {}, "a must have shape (..., m, n), got (3,)"),
         BadCall([ones(3, 2), ones(2)], {}, "b must have shape (m,) = (3,), got (2,)"),
-        BadCall([ones(3, 2), ones(3)], {}, "a must have independent columns, got an element of R"),
-        BadCall([ones(2, 3), ones(2)], {}, "a must have independent rows, got an element of R"),
-        BadCall([ones(1, 1), ones(1)], {"rcond": -1}, "rcond must be None or a finite number >= 0"),
+        BadCall([ones(3, 2), ones(3)], {}, "a must have independent columns, but the matrix is"),
+        BadCall([ones(2, 3), ones(2)], {}, "a must have independent rows, but the matrix is"),
     ],
     second_order=True,
 )
