@@ -210,7 +210,7 @@ SHARD, EXTRA = "save-000001/shard-00000.bin", "save-000001/extra.bin"
         ("checkpoint.json", lambda content: content[:50], "is cut off or not a manifest"),
         ("checkpoint.json", lambda content: b"[]", "is cut off or not a manifest"),
         ("checkpoint.json", edit(step=1), "is corrupted"),
-        ("checkpoint.json", edit(format=3), "has format 3, and this release reads 1 and 2"),
+        ("checkpoint.json", edit(format=4), "has format 4, and this release reads 1 to 3"),
     ],
 )
 def test_damage_is_named_and_changes_nothing(name, change, fault, tmp_path):

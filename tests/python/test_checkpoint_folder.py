@@ -70,7 +70,9 @@ def test_a_run_that_starts_from_links_spares_their_target(tmp_path):
 
 def test_a_save_replaces_one_of_format_1(tmp_path):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    save(tmp_path, 1)
+    with pytest.raises(CheckpointError, match="holds the optimiser's state of head.weight"):
+        save(tmp_path, 1)
+    save(tmp_path, 1, overwrite=True)
     assert names(tmp_path) == ["checkpoint.json", "save-000002"]
 
 

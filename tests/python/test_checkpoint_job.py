@@ -159,7 +159,7 @@ def reloaded(make, folder, call):
         block.initialize(mx.init.Normal())
     jobs = [(n, mx.gluon.Trainer(n.collect_params(), "sgd", {"momentum": 0.9})) for n in nets]
     step(*jobs[0])
-    save_checkpoint(folder, head, jobs[0][1], backbone=nets[0])
+    save_checkpoint(folder, head, jobs[0][1], backbone=nets[0], overwrite=True)
     load_checkpoint(folder, None, jobs[1][1], backbone=nets[1])
     return [step(*job) for job in jobs]
 
@@ -183,7 +183,7 @@ def test_backbones_of_other_kinds_and_without_a_head(tmp_path):
         for block in (saved, loaded, head):
             block.initialize()
         mx.np.array(3.0).copyto(saved.gain.data())
-        save_checkpoint(tmp_path, head, None, backbone=saved)
+        save_checkpoint(tmp_path, head, None, backbone=saved, overwrite=True)
         load_checkpoint(tmp_path, head, backbone=loaded)
         assert loaded.gain.data().item() == 3
 
@@ -269,10 +269,10 @@ def test_what_is_left_out_is_told(tmp_path):
         load_checkpoint(FORMAT_1, gluon.AdaFace(CLASSES))
     Job(class_margins).train(0).save(tmp_path)
     head = gluon.ClassMarginFace([0.5] * CLASSES)
-    with pytest.warns(UserWarning, match="margins gets the saved values"):
+    with pytest.warns(UserWarning, match="margins gets the saved values.* such as 0.0 for 0.5"):
         load_checkpoint(tmp_path, head)
     np.testing.assert_array_equal(head.margins.data().asnumpy(), np.float32(np.arange(7) / 50))
-    job = Job(apart=True).train(0)
+    job, tmp_path = Job(apart=True).train(0), tmp_path / "other"
     with pytest.warns(UserWarning, match="has another trainer, whose state is not saved"):
         save_checkpoint(tmp_path, job.head, job.trainers[1], backbone=job.net)
     with pytest.warns(UserWarning, match="loaded only with backbone="):

@@ -32,7 +32,7 @@ def test_a_rank_killed_while_saving_ends_the_job_and_spares_the_last_save(tmp_pa
     status, output = launch(2, HERE / "failing.py", "killed", tmp_path)
     assert status != 0, output
     assert (tmp_path / "save-000002" / "shard-00001.bin").exists()
-    head = ArcFace(11, dtype="float64")
+    head = ArcFace(11, margin=0.0, dtype="float64")
     assert load_checkpoint(tmp_path, head).step == 1
     assert head.weight.data().asnumpy().all()
 

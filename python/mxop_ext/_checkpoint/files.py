@@ -1,4 +1,4 @@
-"""The files of a checkpoint: writes format 2, and reads formats 1 and 2.
+"""The files of a checkpoint: writes format 3, and reads formats 1 to 3.
 
 Nothing here knows of MXNet or MPI. Errors are CheckpointErrors that name the file.
 """
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from .._mpi.errors import CheckpointError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "checkpoint.json"
 # A block is what one checksum covers, so also the least that is read.
 BLOCK_BYTES = 1 << 20
@@ -80,7 +80,7 @@ class ParameterEntry:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Everything about a checkpoint but its bulk. Format 1 lacks the fields that have defaults."""
+    """Everything about a checkpoint but its bulk. Earlier formats may lack what has a default."""
 
     save: int
     step: int
@@ -95,6 +95,7 @@ class Manifest:
     parameters: dict[str, ParameterEntry] = dataclasses.field(default_factory=dict)
     parameters_bytes: int = 0
     parameters_crc32: int = 0
+    settings: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -180,9 +181,9 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
         content = json.loads(path.read_bytes())
-        if content["format"] not in (1, FORMAT):
+        if content["format"] not in range(1, FORMAT + 1):
             raise CheckpointError(
-                f"{path} has format {content['format']!r}, and this release reads 1 and {FORMAT}"
+                f"{path} has format {content['format']!r}, and this release reads 1 to {FORMAT}"
             )
         if content.pop("crc32") != _checksum(content):
             raise CheckpointError(f"{path} is corrupted: its checksum is wrong")

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
 
 import mxnet as mx
+from numpy.typing import NDArray
 
 from .._mpi.errors import CheckpointError
 from .._mpi.exchange import Agreement, Exchange
-from ..gluon._optimizer_state import OptimizerState, require_state_in_reach
+from ..gluon._arrays import settled_values
+from ..gluon._optimizer_state import OptimizerState, named_arrays, require_state_in_reach
 from ..gluon._parameters import ranks_of
 from ..gluon.head import MarginSoftmaxLoss
 from .files import Column, type_name
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 #: How the names of the head's own parameters begin.
 OF_HEAD = "head."
+#: The name of the centres in messages and settings.
+CENTRES = OF_HEAD + "weight"
 
 
 class Job:
@@ -34,6 +38,8 @@ class Job:
         pieces: This process's weights, each with its rows of the whole matrix of centres.
         rows: The height of that matrix.
         parameters: All others, by their names in a checkpoint.
+        statistics: Those of them of which each rank and context has its own values.
+        trainer_of: The trainer of each parameter that has one.
     """
 
     def __init__(
@@ -45,13 +51,13 @@ class Job:
         *,
         needs_head: bool = True,
     ) -> None:
-        self.caller, self.has_backbone = caller, backbone is not None
+        self.caller, self.head, self.has_backbone = caller, head, backbone is not None
         self.pieces, self.rows, self.sub_centers = (
             ([], 0, 1) if head is None and not needs_head else _layout(caller, head)
         )
         self.is_split = isinstance(head, MarginSoftmaxLoss) and head._centres.is_split
         self.trainers = _as_trainers(caller, trainer)
-        self._trainer_of = {p: trainer for trainer in self.trainers for p in trainer._params}
+        self.trainer_of = {p: trainer for trainer in self.trainers for p in trainer._params}
         weights = [weight for weight, _ in self.pieces]
         named = [(OF_HEAD + name, param) for name, param in _named(head)]
         if backbone is not None:
@@ -62,13 +68,20 @@ class Job:
                 )
             named += [(f"backbone.{name}", param) for name, param in _named(backbone)]
             known = {param for _, param in named}
-            named += _named_in_order([param for param in self._trainer_of if param not in known])
-        elif self.trainers and (left := [w for w in weights if w not in self._trainer_of]):
+            named += _named_in_order([param for param in self.trainer_of if param not in known])
+        elif self.trainers and (left := [w for w in weights if w not in self.trainer_of]):
             raise ValueError(
                 f"{caller}: trainer must be the one that updates {left[0].name}, got one without it"
             )
         first_names = {param: name for name, param in reversed(named) if param not in weights}
         self.parameters = {name: p for name, p in named if first_names.get(p) == name}
+        for graph in [*_graphs_in(head), *_graphs_in(backbone)]:
+            _mark_statistics(graph)
+        self.statistics = {
+            param
+            for param in self.parameters.values()
+            if not param._differentiable and not isinstance(param, mx.gluon.Constant)
+        }
         for param in self.parameters.values():
             if ranks_of(param) is not None:
                 raise ValueError(
@@ -78,8 +91,15 @@ class Job:
 
     def state_of(self, param: mx.gluon.Parameter) -> OptimizerState | None:
         """Returns a parameter's share of the trainer that has it."""
-        trainer = self._trainer_of.get(param)
+        trainer = self.trainer_of.get(param)
         return None if trainer is None else OptimizerState(trainer, param)
+
+    def all_states(self, param: mx.gluon.Parameter) -> Iterator[tuple[str, mx.nd.NDArray]]:
+        """Yields the arrays of a parameter's state on every context, with their names."""
+        if state := self.state_of(param):
+            for updater in state._updaters():
+                parts = named_arrays(updater.states.get(state._index)).items()
+                yield from ((name, a) for name, a in parts if isinstance(a, mx.nd.NDArray))
 
     @property
     def all_parameters(self) -> list[mx.gluon.Parameter]:
@@ -133,6 +153,30 @@ def describe(columns: list[Column]) -> str:
     return ", ".join(f"{c.name} {c.dtype}{c.row_shape}" for c in columns) or "nothing"
 
 
+def listed(names: list[str]) -> str:
+    """Returns the first few names, for a message."""
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def has_stepped(counters: dict[str, Any] | None) -> bool:
+    """Returns whether there is a state to go with an optimiser's saved counters."""
+    return counters is not None and counters["updates"] is not None
+
+
+def copies_of(param: mx.gluon.Parameter) -> list[mx.nd.NDArray]:
+    """Returns a parameter's value on each context. There are none before it has a shape."""
+    if param._data is None:
+        return []
+    return settled_values(param) if param._stype == "default" else [param._reduce()]
+
+
+def in_blocks(array: mx.nd.NDArray, block_rows: int) -> Iterator[NDArray[Any]]:
+    """Yields an array that may be too large to copy at once."""
+    dense = array.as_nd_ndarray() if array.stype == "default" else array.tostype("default")
+    for start in range(0, len(dense), block_rows):
+        yield dense[start : min(start + block_rows, len(dense))].asnumpy()
+
+
 def _layout(
     caller: str, head: mx.gluon.Block
 ) -> tuple[list[tuple[mx.gluon.Parameter, range]], int, int]:
@@ -169,15 +213,25 @@ def _named(block: Any) -> list[tuple[str, mx.gluon.Parameter]]:
     if not isinstance(block, mx.gluon.Block):
         return []
     placed = block._collect_params_with_prefix()
-    blocks: list[mx.gluon.Block] = []
-    block.apply(blocks.append)
     # A SymbolBlock's places are its parameters' own names.
-    graphs = [child for child in blocks if isinstance(child, mx.gluon.SymbolBlock)]
-    unplaced = {param for graph in graphs for param in graph.params.values()}
+    unplaced = {param for graph in _graphs_in(block) for param in graph.params.values()}
     named = [(name, param) for name, param in placed.items() if param not in unplaced]
     known = {param for _, param in named}
     others = [param for param in block.collect_params().values() if param not in known]
     return named + _named_in_order(others, prefix="")
+
+
+def _graphs_in(block: Any) -> list[mx.gluon.SymbolBlock]:
+    blocks: list[mx.gluon.Block] = []
+    if isinstance(block, mx.gluon.Block):
+        block.apply(blocks.append)
+    return [child for child in blocks if isinstance(child, mx.gluon.SymbolBlock)]
+
+
+def _mark_statistics(graph: mx.gluon.SymbolBlock) -> None:
+    """Gluon's layers declare theirs as not differentiable, and a SymbolBlock forgets to."""
+    for name in graph.params.keys() & graph._cached_graph[1].list_auxiliary_states():
+        graph.params[name]._differentiable = False
 
 
 def _named_in_order(

@@ -22,6 +22,7 @@ from .._mpi.link import DEFAULT_TIMEOUT
 from ..gluon._optimizer_state import require_settable
 from . import files, restore
 from .job import OF_HEAD, Job, as_path, exchange_of, stage
+from .settings import changes, settings_of
 
 if TYPE_CHECKING:
     from .job import Trainers
@@ -64,7 +65,8 @@ def load_checkpoint(
         head: Any head, split or not, or another block with a ``weight``. None loads only the
             backbone.
         trainer: A trainer or a list of them, with the kinds of optimiser that were saved. Each
-            keeps its own learning rate and other settings. None loads the values alone.
+            keeps its own learning rate and other settings, as the head keeps its scale and margin.
+            A warning names those that were saved with other values. None loads the values alone.
         backbone: Also loads this block, and any other parameter that a trainer has. Their shapes
             need not be known yet.
         allow_new_classes: Lets the head have more classes than were saved. Those come last, keep
@@ -78,7 +80,7 @@ def load_checkpoint(
 
     Example:
         >>> import tempfile
-        >>> saved, head = mxop_ext.gluon.ArcFace(10, in_units=4), mxop_ext.gluon.CosFace(12)
+        >>> saved, head = mxop_ext.gluon.ArcFace(10, in_units=4), mxop_ext.gluon.ArcFace(12)
         >>> saved.initialize()
         >>> head.initialize()
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -113,6 +115,13 @@ def load_checkpoint(
     with mx.autograd.pause():
         while updates:  # Each one's memory is let go as soon as it is in place.
             updates.pop(0).install()
+    # Only now is a schedule at the saved step.
+    if exchange.rank == 0 and (changed := changes(manifest.settings, settings_of(job))):
+        warnings.warn(
+            f"{job.caller}: {folder} was saved with other settings, and this job keeps its own: "
+            + "; ".join(changed),
+            stacklevel=2,
+        )
     return Checkpoint(manifest.step, extra)
 
 
@@ -162,9 +171,11 @@ def _warn_of_constants(job: Job, updates: list[restore.Update]) -> None:
         if isinstance(update.param, mx.gluon.Constant) and update.values:
             saved = np.atleast_1d(update.values[0].asnumpy())
             own = np.atleast_1d(update.param.value.asnumpy())[: len(saved)]
-            if not np.array_equal(saved, own.astype(saved.dtype)):
+            if not np.array_equal(saved, own := own.astype(saved.dtype)):
+                first = np.argmax(saved != own)
                 warnings.warn(
                     f"{job.caller}: {update.param.name} gets the saved values, in place of those "
-                    "that it was made with. To keep those, set them after the load",
+                    f"that it was made with, such as {saved.flat[first]!s} for "
+                    f"{own.flat[first]!s}. To keep those, set them after the load",
                     stacklevel=3,
                 )

@@ -15,7 +15,7 @@ from .._mpi.exchange import Exchange
 from ..gluon._optimizer_state import OptimizerState, map_arrays, named_arrays, set_values
 from . import files
 from .files import Reader, type_name
-from .job import OF_HEAD, Job, columns_of, describe
+from .job import OF_HEAD, Job, columns_of, describe, has_stepped, listed
 
 
 @dataclasses.dataclass
@@ -46,7 +46,7 @@ class Update:
             self.param._finish_deferred_init()
         own = self.param.list_data()[0].as_nd_ndarray()
         self.values = [_overlaid(own.copyto(mx.cpu()), first) for first in self.values or [None]]
-        if self.state is not None and _has_stepped(self.counters):
+        if self.state is not None and has_stepped(self.counters):
             saved = named_arrays(self.nest)
             fresh = self.state.fresh(self.values[0])
             self.nest = map_arrays(fresh, lambda name, array: _overlaid(array, saved.get(name)))
@@ -85,7 +85,7 @@ def _require_same_names(reader: Reader, job: Job) -> None:
         raise CheckpointError(f"{folder} was saved without backbone=, so it holds none")
     missing = [name for name in job.parameters if name not in manifest.parameters]
     if missing := [name for name in missing if not name.startswith(OF_HEAD)]:
-        raise CheckpointError(f"{folder} does not hold {_listed(missing)}")
+        raise CheckpointError(f"{folder} does not hold {listed(missing)}")
     # A trainer's other parameters may be left out, but not some of a kind: they are only numbered.
     kinds = (
         "backbone.",
@@ -93,7 +93,7 @@ def _require_same_names(reader: Reader, job: Job) -> None:
     )
     surplus = [name for name in manifest.parameters if name not in job.parameters]
     if surplus := [name for name in surplus if name.startswith(kinds)]:
-        raise CheckpointError(f"{folder} holds {_listed(surplus)}, which this job lacks")
+        raise CheckpointError(f"{folder} holds {listed(surplus)}, which this job lacks")
 
 
 def read_centres(reader: Reader, job: Job, weight: mx.gluon.Parameter, rows: range) -> Update:
@@ -116,7 +116,7 @@ def read_centres(reader: Reader, job: Job, weight: mx.gluon.Parameter, rows: ran
         return out
 
     update.values = [read(0)]
-    if state is not None and _has_stepped(manifest.optimizer):
+    if state is not None and has_stepped(manifest.optimizer):
         nest = state.fresh(update.values[0])
         wanted = columns_of(named_arrays(nest), len(saved_rows))
         _require_same_state(reader, state, describe(manifest.columns[1:]), describe(wanted))
@@ -152,7 +152,7 @@ def _read_parameter(
     if entry.optimizer or not _holds_any_optimizer(reader.manifest):
         _require_same_optimizer(reader, entry.optimizer, update.state)
     update.counters = entry.optimizer
-    if _has_stepped(entry.optimizer):
+    if has_stepped(entry.optimizer):
         prefix, nest = files.state_name(name), update.state.fresh(values[0])
         saved = {part: arrays[part] for part in arrays if part.startswith(prefix)}
         _require_same_state(reader, update.state, *map(_text, (saved, named_arrays(nest, prefix))))
@@ -177,10 +177,6 @@ def _grown_shape(reader: Reader, job: Job, name: str, saved: NDArray) -> tuple[i
             f"{dtype}{list(wanted)}"
         )
     return grown
-
-
-def _has_stepped(counters: dict[str, Any] | None) -> bool:
-    return counters is not None and counters["updates"] is not None
 
 
 def _holds_any_optimizer(manifest: files.Manifest) -> bool:
@@ -242,7 +238,3 @@ def _to_mxnet(array: np.ndarray[Any, Any]) -> NDArray:
 def _text(arrays: Mapping[str, Any]) -> str:
     parts = [f"{name} {type_name(a.dtype)}{list(a.shape)}" for name, a in arrays.items()]
     return ", ".join(parts) or "nothing"
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import json
 import numbers
 import os
 import warnings
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 from .._mpi.errors import CheckpointError
 from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
-from ..gluon._arrays import settled_values
-from . import files
+from . import files, guards
 from .files import Column, Manifest, ParameterEntry, ShardEntry
 from .folder import new_save
-from .job import Job, as_path, columns_of, describe, exchange_of, stage
+from .job import Job, as_path, columns_of, copies_of, describe, exchange_of, in_blocks, stage
+from .settings import settings_of
 
 if TYPE_CHECKING:
     from .job import Trainers
@@ -37,6 +37,7 @@ def save_checkpoint(
     backbone: mx.gluon.Block | None = None,
     step: int = 0,
     extra: bytes = b"",
+    overwrite: bool = False,
     comm: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> None:
@@ -54,13 +55,15 @@ def save_checkpoint(
         backbone: Also saves this block, and any other parameter that a trainer has.
         step: Any count of progress.
         extra: Stored with the rest, such as the run's settings. Only rank 0's counts.
-        comm: The mpi4py communicator whose ranks each have a copy of the head. Rank 0 saves
+        overwrite: Lets the save leave out what the folder's checkpoint holds, such as a backbone.
+        comm: The mpi4py communicator whose ranks each have an equal copy of the head. Rank 0 saves
             its copy. By default the process acts alone. A head with ``comm`` uses its own.
         timeout: How many seconds to wait for another rank, and half as many for another job that
             is saving to the folder. A head with ``comm`` uses its own.
 
     Raises:
-        CheckpointError: On every rank, if any cannot write.
+        CheckpointError: On every rank, if any cannot write, a parameter or an optimiser's state is
+            not finite, the ranks' copies differ, or the save would leave out part of the last one.
 
     Example:
         >>> import tempfile
@@ -82,10 +85,10 @@ def save_checkpoint(
                 raise ValueError(f"{caller}: step must be an integer >= 0, got {step!r}")
             if not isinstance(extra, (bytes, bytearray)):
                 raise TypeError(f"{caller}: extra must be bytes, got {type(extra).__name__}")
-            job = Job(caller, head, trainer, backbone)
-            centres = _Centres.of(job)
-        else:  # Of another rank's copy, only the statistics count.
-            job, centres = Job(caller, head, None, backbone), _Centres([], [], None)
+        job = Job(caller, head, trainer, backbone)
+        # Of another rank's copy, only the statistics are saved.
+        centres = _Centres.of(job) if leads or comm is None else _Centres([], [], None)
+        guards.require_finite(job)
         if comm is None:
             agreement.same = {
                 "step": int(step),
@@ -96,16 +99,24 @@ def save_checkpoint(
         arrays = _values(job, exchange.rank)
         if leads:
             arrays.update(_states(job))
-            _warn_of_other_trainers(job)
         statistics = b"" if leads else files.pack(arrays)
-        agreement.mine = len(statistics)
-    for content in exchange.collect(statistics, agreement.all)[1:]:
+        own = guards.checksums(job, with_centres=comm is not None) if exchange.size > 1 else {}
+        checksums = json.dumps(own).encode()
+        agreement.mine = len(statistics), len(checksums)
+    statistics_sizes, checksums_sizes = zip(*agreement.all)
+    for content in exchange.collect(statistics, statistics_sizes)[1:]:
         arrays.update(files.unpack(content))
+    of_ranks = [json.loads(content) for content in exchange.collect(checksums, checksums_sizes)]
 
     with contextlib.ExitStack() as lock:
         with stage(exchange, "making the folder") as begun:
-            if leads:  # The other ranks must hear of a refusal before they give up on this one.
+            if leads:
+                guards.require_equal_ranks(of_ranks)
+                # The other ranks must hear of a refusal before they give up on this one.
                 begun.mine = lock.enter_context(new_save(path, exchange.timeout / 2))
+                if not overwrite:
+                    guards.require_no_less(path, job, extra)
+                _warn_of_other_trainers(job)
         with stage(exchange, "writing shards") as written:
             written.mine = centres.write(path, begun.all[0], exchange.rank)
         with stage(exchange, "committing"):
@@ -125,6 +136,7 @@ def save_checkpoint(
                     parameters=_entries(job, arrays, exchange),
                     parameters_bytes=len(parameters),
                     parameters_crc32=zlib.crc32(parameters),
+                    settings=settings_of(job),
                 )
                 files.commit(path, manifest, extra, parameters)
                 lock.close()  # So that no rank returns to a folder that is still locked.
@@ -164,26 +176,20 @@ class _Centres:
         entries = []
         for place, (rows, arrays) in enumerate(self.shards):
             path = files.shard_path(folder, save, rank * len(self.shards) + place)
-            checksum = files.write_shard(path, _blocks(arrays, self.block_rows))
+            blocks = (b for array in arrays.values() for b in in_blocks(array, self.block_rows))
+            checksum = files.write_shard(path, blocks)
             entries.append([rows.start, rows.stop, checksum])
         return entries
-
-
-def _blocks(arrays: dict[str, mx.nd.NDArray], block_rows: int) -> Iterator[NDArray[Any]]:
-    for array in arrays.values():
-        dense = array.as_nd_ndarray() if array.stype == "default" else array.tostype("default")
-        for start in range(0, len(dense), block_rows):
-            yield dense[start : min(start + block_rows, len(dense))].asnumpy()
 
 
 def _values(job: Job, rank: int) -> dict[str, NDArray[Any]]:
     """Returns all copies of the running statistics, which differ, and on rank 0 one of the rest."""
     arrays = {}
     for name, param in job.parameters.items():
-        is_statistic = not param._differentiable and not isinstance(param, mx.gluon.Constant)
-        if param._data is None or (rank > 0 and not is_statistic):
+        is_statistic = param in job.statistics
+        if rank > 0 and not is_statistic:
             continue
-        copies = settled_values(param) if param._stype == "default" else [param._reduce()]
+        copies = copies_of(param)
         for place, copy in enumerate(copies if is_statistic else copies[:1]):
             arrays[files.value_name(name, rank, place)] = copy.asnumpy()
     return arrays

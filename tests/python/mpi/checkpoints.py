@@ -1,6 +1,7 @@
 """Checkpoints between different splits of the classes, and their faults on several ranks."""
 
 import errno
+import functools
 import os
 import time
 from unittest import mock
@@ -12,7 +13,13 @@ from mpi4py import MPI
 from mpi.common import DIM, LAST, RANK, SIZE, WORLD, own_centres, problem, raises, sharded, to_nd
 from mxop_ext import gluon
 from mxop_ext._checkpoint import files
-from mxop_ext.distributed import CheckpointError, load_checkpoint, save_checkpoint, sum_gradients
+from mxop_ext.distributed import (
+    CheckpointError,
+    broadcast_parameters,
+    load_checkpoint,
+    save_checkpoint,
+    sum_gradients,
+)
 
 CLASSES = 23
 OPTIMIZERS = {"sgd": {"momentum": 0.9}, "adam": {}}
@@ -67,7 +74,7 @@ def check_other_numbers_of_ranks(folder):
         train(other, other_trainer, RANK)
         np.testing.assert_array_equal(everything(other_trainer), everything(trainer))
 
-        plain = gluon.ArcFace(CLASSES, sub_centers=options.get("sub_centers", 1))
+        plain = gluon.MarginSoftmaxLoss(CLASSES, sub_centers=options.get("sub_centers", 1))
         plain.initialize()
         plain_trainer = trainer_for(plain, optimizer)
         load_checkpoint(folder, plain, plain_trainer)
@@ -121,6 +128,9 @@ def check_one_ranks_failed_save_raises_on_all(folder):
 def check_copies_of_an_ordinary_head_save_and_load_together(folder):
     head = gluon.ArcFace(CLASSES, in_units=DIM)
     head.initialize(mx.init.Constant(RANK + 1))
+    with raises(CheckpointError, "head.weight must be the same on all ranks"):
+        save_checkpoint(folder, head, None, comm=WORLD)
+    head.weight.data()[:] = 1
     commit = files.commit
 
     def slow_commit(*arguments):
@@ -131,14 +141,16 @@ def check_copies_of_an_ordinary_head_save_and_load_together(folder):
         save_checkpoint(folder, head, None, step=1, extra=b"of rank %d" % RANK, comm=WORLD)
     assert load_checkpoint(folder, gluon.ArcFace(CLASSES)).extra == b"of rank 0"
 
+    head.weight.data()[:] = RANK + 1
     with raises(CheckpointError, f"other/checkpoint.json is missing (on rank {LAST})"):
         load_checkpoint(folder / "other" if RANK == LAST else folder, head, comm=WORLD)
     np.testing.assert_array_equal(head.weight.data().asnumpy(), RANK + 1)
+    head.weight.data()[:] = 2
     with (
         mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")),
         raises(CheckpointError, "No space left on device (on rank 0)"),
     ):
-        save_checkpoint(folder, head, None, step=2, comm=WORLD)
+        save_checkpoint(folder, head, None, step=2, extra=b"more", comm=WORLD)
     assert load_checkpoint(folder, head, comm=WORLD).step == 1
     np.testing.assert_array_equal(head.weight.data().asnumpy(), 1)
     with raises(ValueError, "save_checkpoint: comm must be None for a sharded head"):
@@ -151,7 +163,7 @@ def check_devices_and_ranks_are_interchangeable(folder):
     save_checkpoint(folder / "ranks", head, trainer)
     whole = np.concatenate(WORLD.allgather(everything(trainer)))
     for name, comm in ((f"alone-{RANK}", None), ("both", WORLD)):
-        split = gluon.ArcFace(CLASSES, devices=[mx.cpu(0), mx.cpu(1)], comm=comm)
+        split = gluon.MarginSoftmaxLoss(CLASSES, devices=[mx.cpu(0), mx.cpu(1)], comm=comm)
         split.initialize()
         own_trainer = gluon.Trainer(split.collect_params(), "adam")
         load_checkpoint(folder / "ranks", split, own_trainer)
@@ -193,6 +205,53 @@ def check_a_whole_job_resumes_with_each_ranks_own_statistics(folder):
     assert WORLD.allgather(alone) == [alone] * SIZE
 
 
+def check_one_ranks_bad_copy_keeps_the_last_save(folder):
+    data = mx.sym.var("data", dtype="float32")
+    graph = mx.sym.BatchNorm(mx.sym.FullyConnected(data, num_hidden=DIM, name="fc"), name="bn")
+    for name, head_comm, comm in (("split", WORLD, None), ("copied", None, WORLD)):
+        net = mx.gluon.SymbolBlock(graph, data)
+        head = gluon.ArcFace(CLASSES, in_units=DIM, comm=head_comm)
+        mx.random.seed(RANK)
+        net.initialize()
+        head.initialize()
+        net(mx.nd.ones((1, DIM)))
+        params = {**net.collect_params(), **head.collect_params()}
+        trainer = mx.gluon.Trainer(params, "sgd", {"momentum": 0.9})
+        copied = params if comm else net.collect_params()
+        save = functools.partial(
+            save_checkpoint, folder / name, head, trainer, backbone=net, comm=comm
+        )
+
+        with raises(CheckpointError, "backbone.fc_weight#0...must be the same on all ranks"):
+            save()
+        broadcast_parameters(copied)
+        rows, _, label = problem(3, CLASSES, "float32", seed=RANK)
+        with mx.autograd.record():
+            loss = head(net(to_nd(rows)), to_nd(label))
+        loss.backward()
+        sum_gradients(copied)
+        trainer.step(3)
+        save(step=1)  # Though the ranks' statistics differ.
+
+        for array, value, fault in [
+            (params["fc_bias"].data(), 7, f"fc_bias#0 must...rank 0 differs from rank {LAST}."),
+            (params["bn_moving_var"].data(), np.inf, f"(bn_moving_var) on...(on rank {LAST})"),
+            (head.weight.data(), np.nan, f"head.weight...holds NaN...(on rank {LAST})"),
+            (trainer._updaters[0].states[0], np.inf, f"optimiser's state...(on rank {LAST})"),
+        ]:
+            good = array.copy()
+            if RANK == LAST:
+                array[-1] = value
+            with raises(CheckpointError, fault):
+                save(step=2)
+            good.copyto(array)
+        with raises(CheckpointError, "holds a backbone, and this save has no backbone="):
+            save_checkpoint(folder / name, head, trainer, step=2, comm=comm)
+        own = params["bn_moving_mean"].data().asnumpy()
+        assert load_checkpoint(folder / name, head, trainer, backbone=net, comm=comm).step == 1
+        np.testing.assert_array_equal(params["bn_moving_mean"].data().asnumpy(), own)
+
+
 def check_new_classes_on_any_rank(folder):
     head, trainer = start()
     train(head, trainer, RANK)
@@ -210,7 +269,7 @@ def check_new_classes_on_any_rank(folder):
 def check_a_save_between_two_ranks_reads_is_survived(folder):
     head, _ = start()
     save_checkpoint(folder, head, None, step=1)
-    whole, reader, hook = gluon.ArcFace(CLASSES), files.Reader, [RANK == LAST]
+    whole, reader, hook = gluon.MarginSoftmaxLoss(CLASSES), files.Reader, [RANK == LAST]
     load_checkpoint(folder, whole)
     WORLD.Barrier()
 
