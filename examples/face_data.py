@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from mxop_ext.data import DataError, FaceFolders, FaceRecords
+from output_folder import RESULTS
 
 Shape = tuple[int, int, int]
 Source = Union[FaceFolders, FaceRecords]
@@ -139,13 +140,7 @@ def load(
 
 def _is_output(folder: Path) -> bool:
     """Whether a run has written there, this one or another."""
-    marks = (
-        "verification.png",
-        "backbone-symbol.json",
-        "checkpoint.json",
-        "checkpoint/checkpoint.json",
-    )
-    return any((folder / mark).exists() for mark in marks)
+    return any((folder / mark).exists() for mark in (*RESULTS, "checkpoint.json"))
 
 
 def _shape(source: Source, colour: bool) -> Shape:

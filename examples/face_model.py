@@ -32,6 +32,10 @@ HEADS: dict[str, Callable[..., gluon.MarginSoftmaxLoss]] = {
 }
 
 
+class DivergedError(Exception):
+    """The training has left the finite numbers."""
+
+
 @dataclass(frozen=True)
 class Settings:
     """The command line's choices that define a run."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from face_backbones import cause_of
 from face_data import SMALL, Faces, fitted
-from face_model import Model
+from face_model import DivergedError, Model
 from mxop_ext.data import DataError, Verification, verify
 
 _LUMA = (0.299, 0.587, 0.114)  # Pillow's weights of red, green and blue in grey.
@@ -65,7 +65,12 @@ def score_pair_files(model: Model, folder: Path, shape: tuple[int, ...]) -> None
 
 
 def export(backbone: mx.gluon.HybridBlock, output: Path) -> None:
-    """Replaces the exported backbone only once the new one is whole."""
+    """Replaces the exported backbone only once the new one is whole, and finite."""
+    for name, parameter in backbone.collect_params().items():
+        if not all(np.isfinite(copy.asnumpy()).all() for copy in parameter.list_data()):
+            raise DivergedError(
+                f"{name} is not finite, so any earlier backbone in {output} is kept"
+            )
     with tempfile.TemporaryDirectory(prefix=".export-", dir=output) as folder:
         try:
             backbone.export(f"{folder}/backbone")

@@ -10,11 +10,13 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import math
 import operator
 import os
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import mxnet as mx
 from tqdm import tqdm
@@ -22,12 +24,27 @@ from tqdm import tqdm
 import face_data
 import face_results
 import mxop_ext
+import output_folder
 from face_backbones import BackboneError, takes_colour
-from face_model import HEADS, Model, Settings
+from face_model import HEADS, DivergedError, Model, Settings
 from mxop_ext.data import DataError
 from mxop_ext.distributed import CheckpointError, RankError, broadcast_parameters
 from old_checkpoint import is_old, restore_old
 from ranks import LaunchError, Ranks
+
+STEPS = 1000
+#: So many steps in a row with a loss that is not finite end the run.
+MOST_BAD_STEPS = 5
+#: The errors whose message says all.
+EXPLAINED = (
+    BackboneError,
+    CheckpointError,
+    DataError,
+    DivergedError,
+    LaunchError,
+    OSError,
+    RankError,
+)
 
 
 def gpu_numbers(text: str) -> list[int]:
@@ -51,10 +68,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--max-damaged", type=int, metavar="N", help="images that may be skipped")
     add("--sample-rate", type=float, help="the share of the classes in each step")
     add("--gradient-samples", type=int, metavar="K", help="other classes in an image's gradient")
-    add("--steps", type=int, default=1000)
+    add("--steps", type=int, default=STEPS)
     add("--seed", type=int)
     add("--checkpoint-every", type=int, default=200, metavar="STEPS")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="go on from the checkpoint in the output folder")
+    add("--overwrite", action="store_true", help="replace the run in the output folder")
     parser.set_defaults(**dataclasses.asdict(Settings()))
     args = parser.parse_args(arguments)
     least_batch = 2 * max(1, len(args.gpus))  # BatchNorm learns nothing from a single image.
@@ -75,31 +94,44 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def resume(folder: Path, model: Model) -> int:
+def options_of(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the options that decide what a run learns."""
+    chosen = {name: getattr(args, name) for name in (*vars(Settings()), "steps")}
+    return {**chosen, "data": args.data and str(args.data.resolve())}
+
+
+def resume(folder: Path, model: Model, options: dict[str, Any]) -> int:
     """Loads the checkpoint of this same run, and returns how many steps it has done."""
     if is_old(folder):
         step, saved = restore_old(folder, model)
     else:
-        found = mxop_ext.load_checkpoint(folder, model.head, model.trainer, backbone=model.backbone)
+        with warnings.catch_warnings():
+            # Each step sets the learning rate anew, so it is the options that are compared.
+            warnings.filterwarnings("ignore", ".* was saved with other settings")
+            job = (folder, model.head, model.trainer)
+            found = mxop_ext.load_checkpoint(*job, backbone=model.backbone)
         try:
             step, saved = found.step, dict(json.loads(found.extra))
         except (TypeError, ValueError):
             raise CheckpointError(f"{folder} was not saved by this example") from None
-    identity = model.identity()
+    identity, saved_options = model.identity(), saved.pop("options", {})
     for text in {**identity, **saved}:
         if saved.get(text) != (value := identity.get(text)):
             raise CheckpointError(
                 f"{folder} is of a run with {text.format(saved.get(text))}, "
                 f"but this one has {text.format(value)}"
             )
+    for name, value in options.items():
+        if (before := saved_options.get(name, value)) != value:
+            print(f"--{name.replace('_', '-')} was {before} until step {step}, and is {value} now.")
     return step
 
 
 def train(model: Model, args: argparse.Namespace) -> None:
     """Trains from the start or from the checkpoint, and saves one now and then and at the end."""
-    folder, done = args.output / "checkpoint", 0
+    folder, options, done, bad_steps = args.output / "checkpoint", options_of(args), 0, 0
     if args.resume:
-        done = resume(folder, model)
+        done = resume(folder, model, options)
         if done > args.steps:
             raise CheckpointError(f"{folder} has done {done} steps, more than --steps {args.steps}")
         print(f"Resuming after step {done}.")
@@ -113,6 +145,12 @@ def train(model: Model, args: argparse.Namespace) -> None:
         for step, batch in enumerate(bar, done):
             loss, accuracy = model.train_step(batch, step / args.steps)
             bar.set_postfix_str(f"loss {loss:.3f}, accuracy {accuracy:.0%}", False)
+            bad_steps = 0 if math.isfinite(loss) else bad_steps + 1
+            if bad_steps == MOST_BAD_STEPS:
+                raise DivergedError(
+                    f"the loss has not been finite since step {step + 2 - bad_steps}. Any "
+                    f"checkpoint in {folder} is kept. Try a lower --learning-rate"
+                )
             if (step + 1) % args.checkpoint_every == 0 or step + 1 == args.steps:
                 mxop_ext.save_checkpoint(
                     folder,
@@ -120,7 +158,8 @@ def train(model: Model, args: argparse.Namespace) -> None:
                     model.trainer,
                     backbone=model.backbone,
                     step=step + 1,
-                    extra=json.dumps(model.identity()).encode(),
+                    extra=json.dumps({**model.identity(), "options": options}).encode(),
+                    overwrite=args.overwrite,
                 )
 
 
@@ -129,6 +168,10 @@ def run(args: argparse.Namespace, ranks: Ranks) -> None:
     if ranks.connect() is not None:
         broadcast_parameters([])  # From this first exchange on, a rank that exits ends the others.
     devices = ranks.devices(args.gpus)
+    if not (args.resume or args.overwrite):
+        # The default run takes a minute, so it may replace itself.
+        default = options_of(parse([]))
+        output_folder.require_free(args.output, default if options_of(args) == default else None)
     colour = takes_colour(args.backbone, face_data.SMALL)
     training, test = face_data.load(args.data, colour, args.max_damaged)
     args.output.mkdir(parents=True, exist_ok=True)
@@ -158,7 +201,7 @@ def main(arguments: list[str] | None = None) -> None:
                 stack.enter_context(contextlib.redirect_stdout(nowhere))
                 stack.enter_context(contextlib.redirect_stderr(nowhere))
             run(args, ranks)
-    except (BackboneError, CheckpointError, DataError, LaunchError, OSError, RankError) as error:
+    except EXPLAINED as error:
         sys.exit(f"error{f' on rank {ranks.mine}' if ranks.count > 1 else ''}: {error}")
 
 

@@ -65,7 +65,7 @@ def test_the_current_folder_with_strays_and_pair_files_again_and_again(
     for name in strays:
         (tmp_path / name).write_bytes(picture(0)[: 45 * (".png" in name)])
     monkeypatch.chdir(tmp_path)
-    for more in ([], ["--resume"], ["--output", "runs/second"], ["--output", "."], []):
+    for more in ([], ["--resume"], ["--output", "runs/2"], ["--output", "."], ["--overwrite"]):
         train_faces.main(["--data", ".", "--steps", "1", "--batch-size", "4", *more])
         printed = capsys.readouterr()
         assert "6 images of 3 people" in printed.out

@@ -8,15 +8,20 @@ import mxnet as mx
 import numpy as np
 import pytest
 
+import face_data
 import face_results
 import mxop_ext
 import train_faces
+from face_backbones import make_backbone
 from face_data import Faces
-from face_model import HEADS, Model, Settings
+from face_model import HEADS, DivergedError, Model, Settings
 from face_sets import pack, records_of, write_pairs, write_records
 from mpi.launch import launch
 from mxop_ext import gluon
 from ranks import Ranks
+
+# `saved` reads the centres into a plain ArcFace.
+pytestmark = pytest.mark.filterwarnings("ignore:.* was saved with other settings")
 
 CPU, TWO = [mx.cpu()], [mx.cpu(0), mx.cpu(1)]
 
@@ -97,13 +102,105 @@ def test_resuming_another_run_is_refused(arguments):
             train_faces.main([*arguments, "--resume", *options.split()])
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_is_replaced_only_when_asked(arguments, tmp_path):
+    arguments += ["--steps", "1", "--batch-size", "4"]
+    train_faces.main([*arguments, "--backbone", "mobilenet0.25"])
+    output = tmp_path / "output"
+    before = contents(output)
+    with pytest.raises(SystemExit, match="already holds a run .* --resume .* --overwrite"):
+        train_faces.main([*arguments, "--backbone", "mobilenet0.25"])
+    with pytest.raises(SystemExit, match="neither an exported model"):
+        train_faces.main([*arguments, "--overwrite", "--backbone", "mistyped"])
+    assert contents(output) == before
+    train_faces.main([*arguments, "--overwrite"])
+    assert saved(output, gluon.ArcFace(45))[-1].shape == (45, 128)
+    shutil.rmtree(output / "checkpoint")
+    with pytest.raises(SystemExit, match=r"already holds a run \(backbone-symbol.json\)"):
+        train_faces.main(arguments)
+
+
+@pytest.mark.parametrize("other", ["--data .", "--steps 3", "--steps 2 --resume", "--seed 1"])
+def test_the_default_run_replaces_only_itself(arguments, other, tmp_path, monkeypatch):
+    # The same faces with and without --data, so that no count tells the runs apart.
+    faces = face_data.load(tmp_path)
+    monkeypatch.setattr(face_data, "load", lambda *_: faces)
+    monkeypatch.setattr(train_faces, "STEPS", 1)
+    monkeypatch.chdir(tmp_path)
+    train_faces.main([])
+    train_faces.main([])
+    if "--resume" not in other:
+        with pytest.raises(SystemExit, match="already holds a run"):
+            train_faces.main(other.split())
+        other += " --overwrite"
+    train_faces.main(other.split())
+    before = contents(tmp_path / "output")
+    with pytest.raises(SystemExit, match="already holds a run"):
+        train_faces.main([])
+    assert contents(tmp_path / "output") == before
+
+
+def test_a_resumed_run_names_the_options_that_changed(arguments, capsys):
+    arguments += ["--batch-size", "4"]
+    chosen = ["--steps", "2", "--scale", "30", "--learning-rate", "0.001"]
+    train_faces.main([*arguments, *chosen])
+    train_faces.main([*arguments, *chosen, "--resume"])
+    assert " was " not in "".join(capsys.readouterr())
+    train_faces.main([*arguments, "--steps", "2", "--resume"])
+    assert [line for line in "".join(capsys.readouterr()).splitlines() if " was " in line] == [
+        "--scale was 30.0 until step 2, and is 16.0 now.",
+        "--learning-rate was 0.001 until step 2, and is 0.01 now.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("every", "message"),
+    [("99", r"the loss has not been finite since step \d"), ("3", "holds NaN or infinity")],
+)
+def test_a_diverged_run_stops_and_keeps_its_files(arguments, every, message, tmp_path):
+    arguments += ["--batch-size", "4", "--checkpoint-every", every]
+    train_faces.main([*arguments, "--steps", "3"])
+    before = contents(tmp_path / "output")
+    with pytest.raises(SystemExit, match=f"error: .*{message}"):
+        train_faces.main([*arguments, "--steps", "99", "--resume", "--learning-rate", "1e38"])
+    assert contents(tmp_path / "output") == before
+
+
+def test_a_loss_that_recovers_ends_nothing(arguments, monkeypatch, capsys):
+    losses = iter([np.inf] * 4 + [1] + [np.nan] * 4)
+    monkeypatch.setattr(Model, "train_step", lambda *_: (next(losses), 0))
+    train_faces.main([*arguments, "--steps", "9"])
+    assert "AUC" in capsys.readouterr().out
+
+
+def test_a_backbone_that_is_not_finite_is_not_exported(tmp_path):
+    """Its embeddings are finite, and an earlier release's checkpoint may hold one."""
+    net = make_backbone(None, CPU)
+    net.hybridize()
+    net(mx.nd.ones((1, *face_data.SMALL))).wait_to_read()
+    face_results.export(net, tmp_path)
+    before = contents(tmp_path)
+    net[-1].running_var.data()[0] = np.inf
+    with pytest.raises(DivergedError, match="running_var is not finite"):
+        face_results.export(net, tmp_path)
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("devices", [CPU, TWO], ids=["one", "two"])
-def test_a_checkpoint_of_the_released_example_resumes(tmp_path, devices):
-    # Commit dc30327 wrote it, with +-(i + 1) / 64 in the backbone's i-th parameter and momentum.
-    shutil.unpack_archive(Path(__file__).with_name("example-checkpoint-format-1.tar.xz"), tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_the_released_example_resumes(tmp_path, devices, version):
+    # Commits dc30327 and 0e351c1 wrote them, with +-(i + 1) / 64 in the backbone's i-th parameter
+    # and momentum.
+    archive = Path(__file__).with_name(f"example-checkpoint-format-{version}.tar.xz")
+    shutil.unpack_archive(archive, tmp_path)
+    with pytest.raises(SystemExit, match="already holds a run"):
+        train_faces.main(["--output", str(tmp_path)])
     faces = Faces(np.zeros((8, 1, 56, 48), np.uint8), np.arange(8) // 2)
     model = Model(faces, Settings("adaface"), Ranks(), devices)
-    assert train_faces.resume(tmp_path / "checkpoint", model) == 1
+    assert train_faces.resume(tmp_path / "checkpoint", model, {"steps": 9}) == 1
     assert all((weight.data().asnumpy() == 2).all() for weight in model.head.weights)
     assert model.head.running_mean.data().asscalar() == 7
     for i, (name, parameter) in enumerate(sorted(model.backbone.collect_params().items())):
@@ -113,7 +210,7 @@ def test_a_checkpoint_of_the_released_example_resumes(tmp_path, devices):
             assert (momentum.asnumpy() == -(i + 1) / 64).all()
     other = Model(faces, Settings("cosface"), Ranks(), devices)
     with pytest.raises(mxop_ext.CheckpointError, match="of a run with --head adaface"):
-        train_faces.resume(tmp_path / "checkpoint", other)
+        train_faces.resume(tmp_path / "checkpoint", other, {})
 
 
 @pytest.mark.parametrize(
@@ -177,7 +274,7 @@ def test_a_runs_own_export_goes_on_as_a_backbone(arguments, first, tmp_path, cap
     train_faces.main([*arguments, *first])
     before = mx.nd.load(f"{tmp_path}/output/backbone-0000.params")
     again = ["--backbone", f"{tmp_path}/output/backbone", "--learning-rate", "1e-6", "--seed", "1"]
-    train_faces.main([*arguments, *again])
+    train_faces.main([*arguments, *again, "--overwrite"])
     printed = capsys.readouterr().out
     assert printed.count("lfw.bin: accuracy") == 2
     assert "infer_shape" not in printed
