@@ -25,6 +25,7 @@ QUICK: dict[str, Any] = {
     "SKBUILD_CMAKE_BUILD_TYPE": "None",
     "CMAKE_ARGS": "-DMXOP_CPU_TARGETS=baseline",
 }
+MXNET = "mxnet==1.9.1"
 # These would let the checkout, or this machine's CPU, show through.
 UNSET = ("PYTHONPATH", "PYTHON", "MXOP_LIBRARY", "MXOP_MAX_ISA", "OPENBLAS_CORETYPE")
 
@@ -160,7 +161,7 @@ class Trials:
 
     @functools.cached_property
     def _installed(self) -> Path:
-        return self._environment("installed", self._wheel)
+        return self._environment("installed", MXNET, self._wheel)
 
     def wheel(self) -> None:
         """The wheel has type information and no path of the machine that built it."""
@@ -183,7 +184,7 @@ class Trials:
         missing = []
         for minor in range(9, 13):
             try:
-                self._use(self._environment("each", self._wheel, python=find_python(minor)))
+                self._use(self._environment("each", MXNET, self._wheel, python=find_python(minor)))
             except UnavailableError as error:
                 missing.append(str(error))
         if missing:
@@ -198,7 +199,7 @@ class Trials:
             require(re.search(f"instruction set +{isa}", report), f"on {model}:\n{report}")
 
     def sdist(self) -> None:
-        """The source archive builds and works."""
+        """The source archive builds and works in an empty environment."""
         self._build_quickly_and_use(self._sdist)
 
     def git(self) -> None:
@@ -207,6 +208,22 @@ class Trials:
             raise UnavailableError("not a git checkout")
         commit = self._run("git", "-C", ROOT, "rev-parse", "HEAD").strip()
         self._build_quickly_and_use(f"git+{ROOT.as_uri()}@{commit}")
+
+    def beside(self) -> None:
+        """The sources with an extra, and a wheel from elsewhere, leave mxnet-cu117 as it is."""
+        python = self._environment("each", "mxnet-cu117==1.9.1")
+        site = next(python.parents[1].glob("lib/*/site-packages"))
+
+        def files() -> dict[Path, int]:
+            found = [*site.glob("mxnet*"), *site.glob("mxnet*/**/*")]
+            return {path: path.stat().st_mtime_ns for path in found}
+
+        before = files()
+        for source in (f"{self._sources}[distributed]", self._wheel):
+            self._pip(python, "install", source, **QUICK)
+            require(files() == before, f"`pip install {source}` changed MXNet's files")
+            self._pip(python, "check")
+            self._pip(python, "uninstall", "--yes", "mxop_ext")
 
     def cmake(self) -> None:
         """The docs' build without pip gives a library that works."""
@@ -219,7 +236,8 @@ class Trials:
         python, first = self._environment("each"), documented("README.md", "tools/run example")[0]
         require("AUC" in self._type(python, first), "the example printed no AUC")
         for command in documented("docs/example.md", "tools/run example"):
-            output = self._type(self._sources / ".venv/bin/python", f"{command} --steps 5")
+            python = self._sources / ".venv/bin/python"
+            output = self._type(python, f"{command} --steps 5 --overwrite")
             require("in 2 processes" in output, f"`{command}` printed:\n{output}")
 
     def python313(self) -> None:
@@ -240,15 +258,15 @@ class Trials:
         """A missing compiler, a missing MXNet, NumPy 2 and two MXNets each name their cure."""
         python = self._environment("each", "scikit-build-core", "cmake", "ninja")
         install = (python, "-m", "pip", "install", "--no-build-isolation", self._sdist)
-        self._run(*install, "--no-deps", fails=True, says=("pip install mxnet==1.9.1",))
+        self._run(*install, fails=True, says=("pip install mxnet==1.9.1",))
         self._run(*install, fails=True, says=("apt install g++",), PATH=str(python.parent))
 
         load = (python, "-c", "import mxop_ext")
-        self._pip(python, "install", "--no-deps", self._wheel)
+        self._pip(python, "install", self._wheel)
         self._run(*load, fails=True, says=("MXNet is not installed", "mxnet==1.9.1"))
         # A small one of the other distributions. The CUDA builds collide in the same way.
         self._pip(python, "install", "mxnet-native==1.8.0.post0")
-        self._pip(python, "install", self._wheel)
+        self._pip(python, "install", MXNET)
         self._run(*load, says=("over each other", "pip uninstall mxnet mxnet-native"))
         self._pip(python, "install", "numpy>=2")
         self._run(*load, fails=True, says=("MXNet needs NumPy 1", 'pip install "numpy<'))

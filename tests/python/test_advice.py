@@ -8,8 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PATTERNS = ["*.md", "docs/*.md", "*.toml", "CMakeLists.txt", "cmake/*", "examples/*.py"]
 PATTERNS += ["python/**/*.py", "src/**/*.cc", "src/**/*.cu", "src/**/*.h"]
-# MXNet's CPU wheel, and this package, which depends on it: by name, as a folder or from git.
-BRINGS_MXNET = re.compile(r"""[ '"](mxnet(?![-\w])|mxop[_-]ext|\.(?![\w/])|git\+)""")
+CPU_WHEEL = re.compile(r"""[ '"]mxnet(?![-\w])""")
 
 
 def harmful_commands(text):
@@ -20,8 +19,7 @@ def harmful_commands(text):
         command[0]
         for sentence in re.split(r"\n|(?<=[\w`)])\. ", text)
         for command in re.finditer(r"pip3? install(?:(?!&&)[^`#])*", sentence)
-        if BRINGS_MXNET.search(command[0])
-        and "--no-deps" not in command[0]
+        if CPU_WHEEL.search(command[0])
         and not re.search(r"\b(no|without) MXNet", sentence[: command.start()], re.IGNORECASE)
     ]
 
@@ -29,13 +27,12 @@ def harmful_commands(text):
 @pytest.mark.parametrize(
     ("text", "harmful"),
     [
-        ("Run `pip install .` in the sources.", True),
-        ("Run `pip install 'mxop_ext[distributed]'`.", True),
+        ("Run `pip install 'mxnet<2'`.", True),
         ('"Run `pip install "\n    f"--force-reinstall mxnet==1.9.1`"', True),
-        ("There is no MXNet. Run `pip install mxop_ext-0.1.0.tar.gz`.", True),
-        ("pip install .[test] && pip install --no-deps .", True),
-        ("In an environment without MXNet, run `pip install .`.", False),
-        ("Run `pip install --no-deps .` or `pip install mpi4py mxnet-cu117`.", False),
+        ("There is no MXNet. Run `pip install mxnet`.", True),
+        ("pip install .[test] && pip install --no-deps mxnet", True),
+        ("In an environment without MXNet, run `pip install mxnet`.", False),
+        ("Run `pip install .` or `pip install mpi4py mxnet-cu117`.", False),
     ],
 )
 def test_harm_is_recognised(text, harmful):
