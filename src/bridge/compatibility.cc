@@ -110,7 +110,7 @@ bool MirrorsMatch() {
 void RequireCompatibleHost(int running_version) {
   constexpr const char* kCure =
       "Rebuild it against this MXNet: in the mxop_ext sources, run `pip install scikit-build-core "
-      "&& pip install --no-build-isolation --no-deps --force-reinstall .`";
+      "&& pip install --no-build-isolation .`";
   const std::string built_for =
       Host{MXNET_VERSION, MXOP_HOST_GCC48, _GLIBCXX_USE_CXX11_ABI, MSHADOW_INT64_TENSOR_SIZE}
           .Describe();

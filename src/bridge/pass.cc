@@ -279,8 +279,7 @@ void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
           "the arrays must be on the CPU, since this build has no CUDA "
           "kernels, got gpu(",
           context.run_ctx.ctx.dev_id,
-          "). To rebuild, run `pip install --no-deps "
-          "--force-reinstall -Ccmake.define.MXOP_CUDA=ON .` in the mxop_ext sources");
+          "). To rebuild, run `pip install -Ccmake.define.MXOP_CUDA=ON .` in the mxop_ext sources");
   RequireOneDevice(parsed, context.run_ctx.ctx, in, req, out);
   RecheckShapes(parsed, in);
   HostScratch workspace(context.run_ctx.ctx, HostScratch::kWorkspace);

@@ -190,5 +190,5 @@ mxop_ext.inv(mx.nd.zeros((2, 2), mx.gpu(1))).wait_to_read()
     assert result.returncode == 1
     assert (
         "mxop_inv: the arrays must be on the CPU, since this build has no CUDA kernels, got gpu(1)."
-        " To rebuild, run `pip install --no-deps --force-reinstall -Ccmake.define.MXOP_CUDA=ON .`"
+        " To rebuild, run `pip install -Ccmake.define.MXOP_CUDA=ON .`"
     ) in result.stderr

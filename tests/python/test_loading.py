@@ -81,7 +81,7 @@ def test_mxnet_from_another_compiler_is_refused(tmp_path):
         ({"MXOP_MAX_ISA": "sse9"}, "MXOP_MAX_ISA must be baseline, avx2, avx512 or avx512bf16"),
         (
             {"MXOP_LIBRARY": "missing.so"},
-            "missing.so does not exist. Run `pip install --no-deps .`",
+            "missing.so does not exist. Run `pip install .`",
         ),
     ],
 )
