@@ -58,12 +58,11 @@ def slopes(critic: nn.Block, real: nd.NDArray, fake: nd.NDArray) -> nd.NDArray:
     between = real + nd.random.uniform(shape=(len(real), 1, 1, 1)) * (fake - real)
     between.attach_grad()
     [gradient] = autograd.grad(critic(between), [between], create_graph=True)
-    return nd.sqrt(mxop_ext.batch_l2_norm_squared(gradient) + 1e-12)
+    return mxop_ext.batch_l2_norm_squared(gradient).sqrt()
 
 
 def train(faces: nd.NDArray, steps: int) -> tuple[nd.NDArray, float]:
     """Returns new faces, and the critic's mean slope, which the penalty pulls towards 1."""
-    mxop_ext.patch_second_order()
     critic, generator = make_critic(), make_generator()
     of_critic, of_generator = (
         make_trainer(critic, CRITIC_STEPS * steps),

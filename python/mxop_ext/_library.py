@@ -17,7 +17,7 @@ from . import _host  # noqa: F401  It must run before MXNet is imported.
 # isort: split
 import mxnet as mx
 
-from . import _array_calls, _graph_calls
+from . import _array_calls, _graph_calls, second_order
 from ._amp import convert_in_float32
 from ._invoke import operator_function
 from ._value_errors import CAN_FAIL, raise_at_backward
@@ -66,7 +66,7 @@ def _only_adding() -> Iterator[None]:
 
 
 def load() -> None:
-    """Registers the operators with MXNet, and adds them to ``mx.nd`` and ``mx.sym``."""
+    """Registers the operators, adds them to ``mx.nd`` and ``mx.sym``, and mends MXNet's own."""
     path = library_path()
     if not os.path.isfile(path):
         raise ImportError(
@@ -83,6 +83,8 @@ def load() -> None:
         raise ImportError(f"MXNet could not load {path}: {error}") from None
     internal = (name for name in dir(mx.nd._internal) if name.startswith("_mxop_"))
     convert_in_float32(*registered_operators(), *internal)
+    if second_order.APPLIES:
+        second_order.patch_second_order()
     # MXNet 2.0 closes a library at exit through libdl.so, and prints a traceback where glibc no
     # longer has that file. The plugin stays loaded anyway, so its handle is never let go.
     for handle in getattr(mx.library, "loaded_libs", [])[-1:]:
@@ -121,4 +123,4 @@ def runtime_info() -> RuntimeInfo:
 def registered_operators() -> list[str]:
     """Returns the names that the plugin's public operators have in saved graphs."""
     names = {n for n in dir(mx.nd) if n.startswith("mxop_") or n in ("AmSoftmax", "LSoftmax")}
-    return sorted(names - {"mxop_patch_second_order"})  # A switch, which no graph holds.
+    return sorted(names - {"mxop_patch_second_order"})  # A check, which no graph holds.

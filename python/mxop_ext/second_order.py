@@ -10,8 +10,9 @@ import mxnet as mx
 from mxnet.base import _LIB, c_handle_array
 
 from ._invoke import operator_function, second_handle
-from ._library import library_path
 
+#: Whether loading the library patches this MXNet.
+APPLIES = mx.__version__.startswith("1.9.")
 # The places of some arguments of MXAutogradBackwardEx.
 _HEADS, _HEAD_GRADS, _VARIABLE_COUNT, _VARIABLES, _RETAIN_GRAPH, _CREATE_GRAPH = range(1, 7)
 _REFUSAL_OF_A_BLOCK = b"CachedOp does not support higher order gradients"
@@ -19,17 +20,16 @@ _REFUSAL_OF_A_BLOCK = b"CachedOp does not support higher order gradients"
 
 @functools.cache
 def patch_second_order() -> None:
-    """Gives MXNet's own operators and layers a second derivative, for the rest of the process.
+    """Completes the second derivatives of MXNet's own operators. Importing the package calls it.
 
-    Call it before the first ``autograd.grad(..., create_graph=True)``, while no other thread uses
-    MXNet. Later calls do nothing. First derivatives keep their speed, and their values where those
-    were right. Give a block that is differentiated twice ``hybridize(inline_limit=10**6)``.
+    The library brings the derivatives. This lets ``autograd.grad`` also differentiate by arrays
+    that the graph computed, and keep its ``head_grads`` in the graph. Later calls do nothing.
+    Give a block that is differentiated twice ``hybridize(inline_limit=10**6)``.
 
-    From then on ``autograd.grad`` also differentiates by arrays that the graph computed, and keeps
-    its ``head_grads`` in the graph.
+    Raises:
+        MXNetError: If this is not MXNet 1.9, whose operators alone get a second derivative.
 
     Example:
-        >>> mxop_ext.patch_second_order()
         >>> x = mx.nd.array([1, 2])
         >>> x.attach_grad()
         >>> with mx.autograd.record():
@@ -38,7 +38,8 @@ def patch_second_order() -> None:
         >>> print(x.grad.asnumpy())
         [ 6. 12.]
     """
-    operator_function("mxop_patch_second_order", mx.nd.NDArray)()
+    if not APPLIES:
+        raise mx.MXNetError(f"patch_second_order: this needs MXNet 1.9, got {mx.__version__}")
     # Unlike mx.autograd.grad itself, this is also reached from modules that imported it earlier.
     _LIB.MXAutogradBackwardEx = functools.partial(_differentiate, _LIB.MXAutogradBackwardEx)
 
@@ -105,6 +106,8 @@ def _record(operator: str, *inputs: mx.nd.NDArray) -> mx.nd.NDArray:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    from ._library import library_path  # That module imports this one.
+
     return ctypes.CDLL(library_path())
 
 

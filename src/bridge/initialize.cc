@@ -4,6 +4,7 @@
 
 #include "bridge/compatibility.h"
 #include "definition/spec.h"
+#include "operator/second_order/patch.h"
 
 // Last, because it carries its own copy of dlpack.h.
 #include <mxnet/lib_api.h>
@@ -28,6 +29,7 @@ void RegisterOperators() {
             ", from its own build, another library or another version of this one");
   }
   for (OperatorSpec& spec : specs) Register(std::move(spec));
+  second_order::Patch();
 }
 
 }  // namespace

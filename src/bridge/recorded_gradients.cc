@@ -8,6 +8,7 @@
 #include "bridge/abi.h"
 #include "bridge/callbacks.h"
 #include "bridge/record.h"
+#include "bridge/stock_options.h"
 
 namespace mxop {
 namespace {
@@ -37,17 +38,19 @@ bool IsInSecondPass(const nnvm::ObjectPtr& node) {
   return !node_of_second_pass.expired() && RecordOf(node) != nullptr;
 }
 
-// MXNet passes gradients without nodes when it only wants to learn which arrays a rule reads.
+// MXNet passes gradients without nodes when it only wants to see the form of a gradient: to learn
+// which arrays a recorded call must keep, and to infer a backward operator's shapes and types.
 bool IsOnlyAsking(const Entries& out_grads) {
   return out_grads.empty() || out_grads[0].node == nullptr;
 }
 
-const std::string& NoteMode(const nnvm::ObjectPtr& node) {
+// Only for the first of those do they have version 1. The second comes in any mode, and for
+// symbols.
+void NoteModeIfRecording(const nnvm::ObjectPtr& node, const Entries& out_grads) {
+  if (out_grads.empty() || out_grads[0].node != nullptr || out_grads[0].version != 1) return;
   bool training = false;
   MXAutogradIsTraining(&training);
-  const std::string& mode = training ? kInTraining : kInPrediction;
-  abi::View(*node).attrs.name += mode;
-  return mode;
+  abi::View(*node).attrs.name += training ? kInTraining : kInPrediction;
 }
 
 bool RanIn(const std::string& mode, const nnvm::ObjectPtr& node) {
@@ -95,22 +98,7 @@ bool Accumulates(const Value& input) {
          record->out_grads.at(0).storage_type() == mxnet::kDefaultStorage;
 }
 
-// The gradient of any operator in a second backward pass.
-Entries Guarded(const nnvm::FGradient& gradient, const nnvm::ObjectPtr& node, Entries out_grads) {
-  Graph graph = GraphAt(node, out_grads);
-  Entries in_grads;
-  // Many rules have zeros for an input. Most of MXNet's layers would multiply them out, and
-  // zeros_like crashes if it runs on an array that autograd has let go. So zeros are passed on
-  // without being computed, down to the variables, which are always there.
-  if (std::all_of(out_grads.begin(), out_grads.end(), IsZeros)) {
-    for (const Value& input : graph.in) in_grads.push_back(ToEntry(graph.ZerosLike(input)));
-    return in_grads;
-  }
-  for (nnvm::NodeEntry& out_grad : out_grads) {  // What MXNet has for an output that nothing used.
-    if (IsZeros(out_grad)) out_grad = ToEntry(graph.Apply("_zeros_without_dtype", {}));
-  }
-  in_grads = gradient(node, out_grads);
-  // Not every operator can add to its output: the backward pass of `mean` divides what was there.
+Entries AddedSeparately(Graph& graph, Entries in_grads) {
   for (std::size_t i = 0; i < in_grads.size(); ++i) {
     if (!Accumulates(graph.in.at(i)) || IsZeros(in_grads[i])) continue;
     in_grads[i] = ToEntry(graph.Scale(ToValue(in_grads[i]), 1));
@@ -118,27 +106,34 @@ Entries Guarded(const nnvm::FGradient& gradient, const nnvm::ObjectPtr& node, En
   return in_grads;
 }
 
-}  // namespace
-
-Attributes Changed(const Attributes& attributes, const Attributes& changes) {
-  Attributes options = changes;
-  for (const auto& option : attributes) {
-    const auto is_same = [&](const auto& change) { return change.first == option.first; };
-    if (std::none_of(changes.begin(), changes.end(), is_same)) options.push_back(option);
+// The gradient of any operator in a second backward pass.
+Entries Guarded(const nnvm::FGradient& gradient, const nnvm::ObjectPtr& node, Entries out_grads) {
+  Graph graph = GraphAt(node, out_grads);
+  // Many rules have zeros for an input. Most of MXNet's layers would multiply them out, and
+  // zeros_like crashes if it runs on an array that autograd has let go. So zeros are passed on
+  // without being computed, down to the variables, which are always there.
+  if (std::all_of(out_grads.begin(), out_grads.end(), IsZeros)) {
+    Entries in_grads;
+    for (const Value& input : graph.in) in_grads.push_back(ToEntry(graph.ZerosLike(input)));
+    return in_grads;
   }
-  return options;
+  for (nnvm::NodeEntry& out_grad : out_grads) {  // What MXNet has for an output that nothing used.
+    if (IsZeros(out_grad)) out_grad = ToEntry(graph.Apply("_zeros_without_dtype", {}));
+  }
+  // A rule may end in any operator, and not every forward one can add to its output.
+  return AddedSeparately(graph, gradient(node, out_grads));
 }
+
+}  // namespace
 
 void SetGradient(const std::string& op, RecordedGradient rule) {
   const auto gradient = [=](const nnvm::ObjectPtr& node, const Entries& out_grads) {
-    if (IsOnlyAsking(out_grads)) {  // The call is being recorded: it keeps all of its inputs.
-      NoteMode(node);
-      return abi::View(*node).inputs;
-    }
+    NoteModeIfRecording(node, out_grads);
+    if (IsOnlyAsking(out_grads)) return abi::View(*node).inputs;  // The call keeps all of them.
     return NamingErrors(ForwardName(op), [&] {
       Require(RanIn(kInTraining, node) || RanIn(kInPrediction, node),
-              "a second order needs a first gradient that autograd recorded after the call of "
-              "patch_second_order");
+              "a second order needs a first gradient that autograd recorded after mxop_ext was "
+              "loaded");
       RecordedCall call = CallAt(node, out_grads);
       const std::vector<Value> values = rule(call);
       Entries in_grads;
@@ -160,6 +155,37 @@ void ReplaceGradient(const std::string& op, std::function<std::vector<Value>(Gra
     return in_grads;
   };
   abi::SetCallback<nnvm::FGradient>(*nnvm::Op::Get(op), "FGradient", gradient);
+}
+
+void ChangeBackwardInput(const std::string& op, std::size_t place,
+                         std::function<Value(Graph&, const Value&)> change) {
+  WrapGradient(*nnvm::Op::Get(op),
+               [=](const auto& original, const nnvm::ObjectPtr& node, const Entries& out_grads) {
+                 const Entries in_grads = original(node, out_grads);
+                 if (IsOnlyAsking(out_grads) || IsZeros(in_grads[0])) return in_grads;
+                 Graph graph = GraphAt(node, out_grads);
+                 graph.name += "_input";
+                 nnvm::NodeEntry& input = abi::View(*in_grads[0].node).inputs.at(place);
+                 input = ToEntry(change(graph, ToValue(input)));
+                 return in_grads;
+               });
+}
+
+void AddGradientSeparately(const std::string& op) {
+  WrapGradient(*nnvm::Op::Get(op),
+               [](const auto& original, const nnvm::ObjectPtr& node, const Entries& out_grads) {
+                 if (IsOnlyAsking(out_grads)) return original(node, out_grads);
+                 Graph graph = GraphAt(node, out_grads);
+                 return AddedSeparately(graph, original(node, out_grads));
+               });
+}
+
+Origin OriginOf(const Value& value) {
+  const nnvm::ObjectPtr node = ToEntry(value).node;
+  const nnvm::Op* op = abi::View(*node).attrs.op;
+  if (op == nullptr) return {};
+  Graph graph = GraphAt(node, {});
+  return {op->name, std::move(graph.attributes), std::move(graph.in)};
 }
 
 void AmendGradient(const std::string& op, RecordedGradient rule) {
@@ -191,16 +217,16 @@ void GiveOutputsTheShapesOfOperands(const std::string& op_name) {
 
 void AddOptions(const Value& output, const Attributes& options) {
   abi::NodeAttrs& attrs = abi::View(*ToEntry(output).node).attrs;
-  const Attributes all = Changed(abi::Items(attrs.dict), options);
+  const Attributes all = StockOptions(abi::Items(attrs.dict)).OptionsWith(options);
   attrs.parsed = abi::View(*abi::NewNode(attrs.op->name, all)).attrs.parsed;
 }
 
-void AddOptionsInPrediction(const std::string& op, const Attributes& options) {
-  WrapGradient(*nnvm::Op::Get(op), [options](const auto& original, const nnvm::ObjectPtr& node,
-                                             const Entries& out_grads) {
-    if (IsOnlyAsking(out_grads) && NoteMode(node) == kInPrediction) AddOptions({node}, options);
-    return original(node, out_grads);
-  });
+void NoteModes(const std::string& op) {
+  WrapGradient(*nnvm::Op::Get(op),
+               [](const auto& original, const nnvm::ObjectPtr& node, const Entries& out_grads) {
+                 NoteModeIfRecording(node, out_grads);
+                 return original(node, out_grads);
+               });
 }
 
 bool RanInPrediction(const Value& output) { return RanIn(kInPrediction, ToEntry(output).node); }

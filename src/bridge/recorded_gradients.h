@@ -1,8 +1,8 @@
 // Gives gradients to operators that MXNet has already registered, for calls that autograd recorded.
 //
 // Under create_graph, autograd records each backward operator as it runs, and only a second
-// backward pass asks for that operator's gradient. So only ReplaceGradient and
-// AddOptionsInPrediction touch first derivatives.
+// backward pass asks for that operator's gradient. So only ReplaceGradient,
+// ChangeBackwardInput and AddGradientSeparately touch first derivatives.
 #pragma once
 
 #include <functional>
@@ -29,9 +29,6 @@ struct RecordedCall : Graph {
   std::vector<ArrayInfo> in_info, out_info;
 };
 
-// The attributes, with `changes` added or in the place of those with the same names.
-Attributes Changed(const Attributes& attributes, const Attributes& changes);
-
 // Returns a gradient for each input. A Value without a node is zero.
 using RecordedGradient = std::function<std::vector<Value>(RecordedCall&)>;
 
@@ -40,6 +37,22 @@ void SetGradient(const std::string& op, RecordedGradient rule);
 
 // The same for a rule that needs no recorded call, and so serves symbols too.
 void ReplaceGradient(const std::string& op, std::function<std::vector<Value>(Graph&)> rule);
+
+// Keeps a forward operator's gradient, but its backward operator reads `change(graph, input)` in
+// the place of one input.
+void ChangeBackwardInput(const std::string& op, std::size_t place,
+                         std::function<Value(Graph&, const Value&)> change);
+
+// Where autograd adds an operator's gradient to a variable's, a further operator does the adding.
+void AddGradientSeparately(const std::string& op);
+
+// The call that made a value. For a variable, all is empty.
+struct Origin {
+  std::string op;
+  Attributes attributes;
+  std::vector<Value> in;
+};
+Origin OriginOf(const Value& value);
 
 // For a forward operator: in a second pass, the rule's gradient is added to its own.
 void AmendGradient(const std::string& op, RecordedGradient rule);
@@ -50,8 +63,8 @@ void GiveOutputsTheShapesOfOperands(const std::string& op);
 // Adds to the options with which later passes differentiate the recorded call that made `output`.
 void AddOptions(const Value& output, const Attributes& options);
 
-// The same for each call of an operator that autograd records outside training.
-void AddOptionsInPrediction(const std::string& op, const Attributes& options);
+// Has autograd remember which calls of the operator it recorded outside training.
+void NoteModes(const std::string& op);
 
 // Known for the outputs of such an operator, and of one with a rule.
 bool RanInPrediction(const Value& output);

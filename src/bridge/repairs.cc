@@ -4,17 +4,19 @@
 #include <mxnet/c_api.h>
 #include <mxnet/ndarray.h>
 
+#include <mutex>
 #include <set>
 #include <utility>
 
 #include "bridge/abi.h"
 #include "bridge/services.h"
+#include "bridge/stock_kernels.h"
+#include "bridge/stock_options.h"
 
 namespace mxop {
 namespace {
 
 using Arrays = std::vector<mxnet::NDArray>;
-using Requests = std::vector<mxnet::OpReqType>;
 enum Outputs { kData, kWeight, kBias };
 
 template <class Wrapper>
@@ -24,6 +26,18 @@ void WrapOneDnn(const char* op, Wrapper wrapper) {
 
 bool UsesOneDnn(const mxnet::NDArray& array) {
   return array.dtype() == mshadow::kFloat32 || array.dtype() == mshadow::kBfloat16;
+}
+
+StockOptions OptionsOf(const nnvm::NodeAttrs& attrs) {
+  return StockOptions(abi::Items(abi::View(attrs).dict));
+}
+
+// Whether a backward pass may read the second output of a forward call. Only the calls of a graph
+// have names. A graph does not always set need_grad, but it asks only for what it may read.
+bool BackwardMayFollow(const nnvm::NodeAttrs& attrs, const mxnet::OpContext& context,
+                       const Requests& requests) {
+  return requests.size() > 1 && requests[1] != mxnet::kNullOp &&
+         (!abi::View(attrs).name.empty() || context.need_grad);
 }
 
 // Dropout forgets in its backward pass that it has dropped anything, so each later one lets the
@@ -46,6 +60,104 @@ void MakeDropoutRemember(const char* key) {
       });
 }
 
+// The calls of a layer that last ran in prediction, each known by an address that its backward call
+// gets too: that of an output, or of its state.
+class Predictions {
+ public:
+  void Note(const void* call, bool is_prediction) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (is_prediction) {
+      addresses_.insert(call);
+    } else {
+      addresses_.erase(call);
+    }
+  }
+  bool Has(const void* call) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return addresses_.count(call) != 0;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<const void*> addresses_;
+};
+
+constexpr std::size_t kMeans = 1;  // Among the forward outputs, and the backward inputs.
+
+const void* AddressOf(const mxnet::TBlob& array) { return array.dptr_; }
+const void* AddressOf(const mxnet::NDArray& array) {
+  void* address = nullptr;  // NDArray::data is inline, and depends on the host's build.
+  MXNDArrayGetData(const_cast<mxnet::NDArray*>(&array), &address);
+  return address;
+}
+
+// BatchNorm's backward pass assumes training even of a prediction: its gradient is wrong, and it
+// moves the statistics. cuDNN's does so even when it is told, hence the option and not is_train.
+template <class Kernel>
+void MakeBatchNormRememberItsMode(const char* key) {
+  static auto& predictions = *new Predictions;  // The engine's threads outlive the statics.
+  abi::WrapCallback<Kernel>(*nnvm::Op::Get("BatchNorm"), key,
+                            [](const auto& original, const auto& attrs, const auto& context,
+                               const auto& in, const Requests& requests, const auto& out) {
+                              original(attrs, context, in, requests, out);
+                              if (!BackwardMayFollow(attrs, context, requests)) return;
+                              predictions.Note(AddressOf(out[kMeans]), !context.is_train);
+                            });
+  abi::WrapCallback<Kernel>(
+      *nnvm::Op::Get("_backward_BatchNorm"), key,
+      [](const auto& original, const auto& attrs, const auto& context, const auto& in,
+         const auto&... rest) {
+        if (!predictions.Has(AddressOf(in[kMeans]))) return original(attrs, context, in, rest...);
+        const Attributes options = OptionsOf(attrs).OptionsWith({{"use_global_stats", "1"}});
+        original(abi::NewNode("_backward_BatchNorm", options)->attrs, context, in, rest...);
+      });
+}
+
+// SyncBatchNorm has the same fault, but no cuDNN.
+void MakeSyncBatchNormRememberItsMode(const char* key) {
+  static auto& predictions = *new Predictions;
+  abi::WrapCallback<mxnet::FStatefulCompute>(
+      *nnvm::Op::Get("_contrib_SyncBatchNorm"), key,
+      [](const auto& original, const mxnet::OpStatePtr& state, const mxnet::OpContext& context,
+         const auto&... rest) {
+        predictions.Note(&state.get_state<char>(), !context.is_train);
+        original(state, context, rest...);
+      });
+  abi::WrapCallback<mxnet::FStatefulCompute>(
+      *nnvm::Op::Get("_backward__contrib_SyncBatchNorm"), key,
+      [](const auto& original, const mxnet::OpStatePtr& state, mxnet::OpContext context,
+         const auto&... rest) {
+        context.is_train &= !predictions.Has(&state.get_state<char>());
+        original(state, context, rest...);
+      });
+}
+
+// Without oneDNN, a CPU puts the terms of such a transposed convolution into the wrong places.
+void RefuseStrideWithDilation(const nnvm::NodeAttrs& attrs) {
+  const StockOptions options = OptionsOf(attrs);
+  const std::vector<Index> kernel = options.Integers("kernel"), ones(kernel.size(), 1);
+  const auto stride = options.Integers("stride", ones), dilate = options.Integers("dilate", ones);
+  for (std::size_t i = 0; i < kernel.size(); ++i) {
+    if (kernel[i] == 1 || stride[i] == 1 || dilate[i] == 1) continue;
+    throw dmlc::Error(
+        "MXNetError: Deconvolution: on a CPU, MXNet computes a stride with a dilation rightly only "
+        "in float32, through oneDNN");
+  }
+}
+
+void RefuseWrongDeconvolutions() {
+  WrapKernels("Deconvolution", [](StockCall& call) {
+    if (call.is_on_cpu()) RefuseStrideWithDilation(call.attrs);
+    call.Original();
+  });
+  if (!HostHasFeature("MKLDNN")) return;
+  WrapOneDnn("Deconvolution", [](const auto& original, const auto& attrs, const auto& context,
+                                 const Arrays& in, const auto&... rest) {
+    if (!UsesOneDnn(in[kData])) RefuseStrideWithDilation(attrs);
+    original(attrs, context, in, rest...);
+  });
+}
+
 // On oneDNN, a transposed convolution takes the address of its weight's gradient before that has
 // memory, and so fails unless it is a parameter's own buffer.
 void AllocateWeightGradient() {
@@ -63,15 +175,18 @@ void AllocateWeightGradient() {
 }
 
 // On oneDNN, a transposed convolution with one filter in each group, such as the last layer of a
-// generator of grey images, mistakes its weight's layout for the data's gradient and fails. That
-// gradient is a plain convolution.
+// generator of grey images, mistakes its weight's layout for the data's gradient. It fails where
+// oneDNN wants the channels in blocks. That gradient is a plain convolution, which is also what
+// oneDNN would run for it.
 void ConvolveForOneFilter() {
   const mxnet::FComputeEx convolve =
       nnvm::Op::GetAttr<mxnet::FComputeEx>("FComputeEx<cpu>")[nnvm::Op::Get("Convolution")];
   const auto compute = [convolve](const auto& original, const auto& attrs, mxnet::OpContext context,
                                   const Arrays& in, Requests requests, const Arrays& out) {
     const mxnet::NDArray &dy = in[0], &weight = in[1 + kWeight];
-    if (requests[kData] != mxnet::kNullOp && weight.shape()[1] == 1 && UsesOneDnn(dy)) {
+    const bool has_one_filter = weight.shape()[1] == 1;
+    const bool is_depthwise = has_one_filter && weight.shape()[0] == dy.shape()[1];
+    if (requests[kData] != mxnet::kNullOp && has_one_filter && !is_depthwise && UsesOneDnn(dy)) {
       Attributes options = {{"num_filter", std::to_string(weight.shape()[0])}, {"no_bias", "1"}};
       const std::set<std::string> shared = {"kernel", "stride", "dilate", "pad", "num_group"};
       for (const auto& option : abi::Items(abi::View(attrs).dict)) {
@@ -92,7 +207,7 @@ void LetBiasHaveGradientAlone(const char* op) {
   const auto compute = [](const auto& original, const auto& attrs, const auto& context,
                           const Arrays& in, const Requests& requests, const Arrays& out) {
     if (out.size() <= kBias || requests[kWeight] != mxnet::kNullOp ||
-        requests[kBias] == mxnet::kNullOp) {
+        requests[kBias] == mxnet::kNullOp || !UsesOneDnn(in[0])) {
       return original(attrs, context, in, requests, out);
     }
     const mxnet::NDArray& weight = in[1 + kWeight];
@@ -114,18 +229,26 @@ void LetBiasHaveGradientAlone(const char* op) {
 // silently goes to the wrong elements.
 void MakePoolingNoteItsMaxima() {
   WrapOneDnn("Pooling", [](const auto& original, const auto& attrs, mxnet::OpContext context,
-                           const auto&... rest) {
-    context.is_train |= context.need_grad;
-    original(attrs, context, rest...);
+                           const Arrays& in, const Requests& requests, const Arrays& out) {
+    context.is_train |= BackwardMayFollow(attrs, context, requests);  // Only max has two outputs.
+    original(attrs, context, in, requests, out);
   });
 }
 
 }  // namespace
 
-void RepairBackwardOperators() {
+void RepairLayers() {
   MakeDropoutRemember("FStatefulCompute<cpu>");
-  if (HostHasFeature("CUDA")) MakeDropoutRemember("FStatefulCompute<gpu>");
+  MakeSyncBatchNormRememberItsMode("FStatefulCompute<cpu>");
+  MakeBatchNormRememberItsMode<mxnet::FCompute>("FCompute<cpu>");
+  RefuseWrongDeconvolutions();
+  if (HostHasFeature("CUDA")) {
+    MakeDropoutRemember("FStatefulCompute<gpu>");
+    MakeSyncBatchNormRememberItsMode("FStatefulCompute<gpu>");
+    MakeBatchNormRememberItsMode<mxnet::FCompute>("FCompute<gpu>");
+  }
   if (!HostHasFeature("MKLDNN")) return;
+  MakeBatchNormRememberItsMode<mxnet::FComputeEx>("FComputeEx<cpu>");
   AllocateWeightGradient();
   ConvolveForOneFilter();
   MakePoolingNoteItsMaxima();

@@ -1,4 +1,4 @@
-"""Calls of MXNet's own operators that have a second order after the patch."""
+"""Calls of MXNet's own operators that get a second order."""
 
 import functools
 from dataclasses import dataclass
@@ -139,6 +139,13 @@ add("where by rows", lambda F, a, b: F.where(constant(F, [1, 0], a), a, b), (2, 
 add("np.where", lambda F, a, b: F.np.where(a > 0, a, b), (2, 3), (2, 1), numpy=True)
 add("np.where(_, x, c)", lambda F, x: F.np.where(x > 0, x, 2.0), numpy=True)
 add("np.where(_, c, x)", lambda F, x: F.np.where(x > 0, 2.0, x), numpy=True)
+for name, order in [("x, c", 1), ("c, x", -1)]:
+    add(
+        f"np.where(wider, {name})",
+        lambda F, x, y, o=order: F.np.where(y > 0, *[x, 2.0][::o]) * y,
+        *[(3,), (2, 3)],
+        numpy=True,
+    )
 # MXNet adds up eight gradients or more in another way.
 add("ten uses", lambda F, x, w: sum(F.dot(F.sin(x * k / 4), w) for k in range(10)), (2, 2), (2, 2))
 
@@ -151,6 +158,17 @@ for options in [{}, {"axis": 1}, {"axis": (0, -1), "keepdims": True}]:
     call("np.std", (2, 3, 2), ddof=1, **options)
     for order in (1, 2):
         call("norm", (2, 3, 2), ord=order, **options)
+# relu makes zeros of the negative inputs, which small steps keep: none, one or more in a row.
+add("norm of zeros", lambda F, x: F.norm(F.relu(x), axis=1), (8, 2))
+add("root of zeros", lambda F, x: F.sum(F.relu(x) ** 2, axis=1).sqrt(), (8, 2))
+add("np.std of zeros", lambda F, x: F.npx.relu(x).std(axis=1), (8, 2), numpy=True)
+for order in (None, 1.5, 3):
+    add(
+        f"np.linalg.norm {order} of zeros",
+        lambda F, x, o=order: F.np.linalg.norm(x * F.npx.relu(x.sum(1, keepdims=True)), o, axis=1),
+        (8, 2),
+        numpy=True,
+    )
 for name in ["sum", "mean", "max", "prod"]:
     call(name, (2, 3, 2), axis=1, exclude=True, **POSITIVE)
 for options in [{}, {"axis": -1}, {"axis": 0, "ord": 3}, {"axis": 1, "ord": 1}, {"axis": (0, 2)}]:
@@ -243,6 +261,7 @@ call("linalg.gemm2", (2, 3, 2), (2, 3, 1), transpose_a=True, alpha=0.5)
 call("np.dot", (2, 3), (3,))
 call("np.matmul", (2, 2, 3), (3, 2))
 call("np.matmul", (1, 2, 1, 2), (2, 2, 2, 1))
+call("np.matmul", (2, 1, 1, 2), (2, 3, 2, 1))
 call("np.tensordot", (2, 3), (3, 2), axes=1)
 call("np.tensordot", (2, 3), (2, 2), axes=((0,), (1,)))
 
@@ -305,6 +324,13 @@ add(
     lambda F, x: F.LeakyReLU(x, slope=0.25),
     (2, 2, 2, 2),
     reference=lambda F, x: F.maximum(x, x / 4),
+    types=("float32",),
+)
+add(
+    "selu",
+    lambda F, x: F.LeakyReLU(x, act_type="selu"),
+    reference=lambda F, x: 1.0507009873554805
+    * (F.relu(x) + 1.6732632423543772 * F.expm1(-F.relu(-x))),
     types=("float32",),
 )
 add(

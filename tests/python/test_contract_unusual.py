@@ -21,7 +21,7 @@ WITHOUT_RECORD = {
     "_mxop_runtime_info": "has no inputs",
     "_mxop_select_classes": "has only integer arrays",
     "_mxop_with_gradient": "has only a gradient: see test_second_order_training.py",
-    "mxop_patch_second_order": "is a switch: see test_second_order_switch.py",
+    "mxop_patch_second_order": "computes nothing: see test_second_order_loading.py",
 }
 each_way = pytest.mark.parametrize(
     "flags",

@@ -1,4 +1,4 @@
-"""Each rule of patch_second_order, against differences of MXNet's own first gradient."""
+"""Each second-order rule, against differences of MXNet's own first gradient."""
 
 import contextlib
 import functools
@@ -9,13 +9,7 @@ import pytest
 
 import checks
 import modes
-import mxop_ext
 from second_order_cases import CASES
-
-
-@pytest.fixture(autouse=True)
-def _patched():
-    mxop_ext.patch_second_order()
 
 
 class Block(mx.gluon.HybridBlock):

@@ -1,4 +1,4 @@
-"""patch_second_order in the code that people write: penalties and MAML on whole networks."""
+"""Second derivatives in the code that people write: penalties and MAML on whole networks."""
 
 import functools
 
@@ -8,7 +8,6 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from mxnet import autograd, nd
-from mxnet.autograd import grad as imported_before_the_patch
 from mxnet.gluon import nn
 
 import checks
@@ -17,11 +16,6 @@ import mxop_ext
 from mxop_ext import batch_l2_norm_squared, gluon
 
 INLINED = {"inline_limit": 10**6}
-
-
-@pytest.fixture(autouse=True)
-def _patched():
-    mxop_ext.patch_second_order()
 
 
 def variable(values, dtype="float64"):
@@ -297,14 +291,11 @@ def test_indexing(key, numpy):
         assert_near(second_derivative(lambda x: x[key] ** 3, x), expected, 1e-12)
 
 
-@pytest.mark.parametrize(
-    "grad", [lambda *a, **k: autograd.grad(*a, **k), imported_before_the_patch]
-)
-def test_head_gradients_are_differentiated(grad):
+def test_head_gradients_are_differentiated():
     """A Jacobian-vector product, as the gradient of a vector-Jacobian product by the vector."""
     x, vector = variable([1, 2]), variable([5, 7])
     with autograd.record():
-        [product] = grad(x**3, [x], head_grads=vector * x, create_graph=True)
+        [product] = autograd.grad(x**3, [x], head_grads=vector * x, create_graph=True)
     assert product.asnumpy().tolist() == [15, 168]
     product.backward()
     assert vector.grad.asnumpy().tolist() == [3, 24]
@@ -468,14 +459,6 @@ def test_mended_first_gradients_serve_a_graph_that_is_not_inlined(static_alloc):
 
 
 @mx.util.use_np
-def test_a_product_whose_first_gradient_is_wrong_is_refused():
-    x = mx.np.ones((3, 1, 2, 2))
-    x.attach_grad()
-    with pytest.raises(mx.MXNetError, match="np_matmul: .* Use mxop_ext.matmul"):
-        second_derivative(lambda x: mx.np.matmul(x, mx.np.ones((3, 3, 2, 2))) ** 2, x)
-
-
-@mx.util.use_np
 def test_a_norm_of_singular_values_is_refused():
     x = mx.np.array([[1, 2], [3, 5]])
     x.attach_grad()
@@ -575,7 +558,6 @@ def _image_layer(operator, **options):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (functools.partial(nd.LeakyReLU, act_type="selu"), "LeakyReLU: .* got selu"),
         (_image_layer(nd.Pooling, kernel=(2, 2), pool_type="lp", p_value=2), "Pooling: .* got lp"),
         (_image_layer(nd.LRN, nsize=1), "_backward_LRN is non-differentiable"),
         (

@@ -157,7 +157,6 @@ def _make_topk_step(contender: str, case: Case) -> Callable[[], list[Any]]:
 
 
 def _make_critic_step(case: Case) -> Callable[[], list[Any]]:
-    mxop_ext.patch_second_order()
     nn = mx.gluon.nn
     critic = nn.HybridSequential()
     for factor in (1, 2, 4):

@@ -171,13 +171,20 @@ Terms OfPRelu(const Backward& b) {
       p, {Choose(leaks, p.h_a * p.b + p.a * p.h_b, p.h_a), leaking * p.h_b, leaking * p.h_a});
 }
 
+// The inputs are dy, x and v = y / scale: see MendFirstGradients. s = scale (alpha + v) for v <= 0.
+Terms OfSelu(const Backward& b) {
+  constexpr double kAlpha = 1.6732632423543772;
+  const Term &v = b.in[2], h = b.h[0] * kSeluScale, bends = v <= 0;
+  return {h * Choose(bends, kAlpha + v, 1), 0, h * b.in[0] * bends};
+}
+
 // The inputs are dy, x and y.
 Terms OfLeakyRelu(const Backward& b) {
   const std::string kind = b.String("act_type", "leaky");
   if (kind == "prelu") return OfPRelu(b);
-  // MXNet's first gradient of selu is already wrong for x < 0, by 9% at -1.
+  if (kind == "selu") return OfSelu(b);
   Require(kind == "leaky" || kind == "elu" || kind == "gelu",
-          "a second order needs act_type leaky, prelu, elu or gelu, got ", kind);
+          "a second order needs act_type leaky, prelu, elu, selu or gelu, got ", kind);
   const Term &x = b.in[1], &y = b.in[2], t = b.h[0] * b.in[0], again = b.Again(b.h[0], y);
   if (kind == "leaky") return {again};
   if (kind == "elu") return {again, 0, t * (y <= 0)};  // s = y + slope there, and else 1

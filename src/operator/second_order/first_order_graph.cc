@@ -7,11 +7,16 @@ namespace {
 
 using Values = std::vector<Value>;
 
-// MXNet has its two backward operators the wrong way round.
-void MendWhere(const std::string& op, const std::string& backward) {
-  ReplaceGradient(op, [backward](Graph& g) {
-    return Values{g.ZerosLike(g.in[0]), g.Apply(backward, {g.out_grad[0], g.in[0]}, {}, g.out[0])};
-  });
+// MXNet has its two backward operators the wrong way round, and where the array is broadcast both
+// act as this one: it keeps dy where the condition holds.
+Values OfWhere(Graph& g, const Value& is_chosen) {
+  return {g.ZerosLike(g.in[0]),
+          g.Apply("_backward_np_where_lscalar", {g.out_grad[0], is_chosen}, {}, g.out[0])};
+}
+
+// Below zero the slope is scale alpha + y, and MXNet computes scale (alpha + y).
+Value WithoutSeluScale(Graph& g, const Value& y) {
+  return StockOptions(g.attributes).String("act_type") == "selu" ? g.Scale(y, 1 / kSeluScale) : y;
 }
 
 // MXNet turns the gradient on, instead of back.
@@ -51,24 +56,46 @@ Values OfVariance(Graph& g, const Value& twice_dy) {
   return {g.Apply("_npi_multiply", {g.Apply("_npi_subtract", {g.in[0], mean}), factor})};
 }
 
-// The variance's dy is dy / 2 y. Where y is zero so is x - mean(x), and any divisor will do.
+// The variance's dy is dy / 2 y.
 Values OfDeviation(Graph& g) {
-  const Value& y = g.out[0];
-  const Value divisor = g.Add(y, g.Apply("_equal_scalar", {y}, {{"scalar", "0"}}));
-  return OfVariance(g, g.Apply("elemwise_div", {g.out_grad[0], divisor}));
+  return OfVariance(g, g.Apply("elemwise_div", {g.out_grad[0], InfiniteAtZero(g, g.out[0])}));
+}
+
+// The zeros are right as long as no gradient arrives, which only the values can tell.
+void RefuseGradient(const std::string& op, const std::string& function) {
+  const std::string message =
+      "MXNet has no gradient for " + function + ". If its result is meant as a constant, detach it";
+  ReplaceGradient(op, [message](Graph& g) {
+    Values gradients;
+    for (const Value& x : g.in) gradients.push_back(g.ZerosLike(x));
+    for (const Value& dy : g.out_grad) {
+      if (Graph::IsZeros(dy)) continue;
+      const Value is_zero = g.Apply("_npi_equal_scalar", {dy}, {{"scalar", "0"}});
+      const Value passed = g.Apply("_npx_constraint_check", {is_zero}, {{"msg", message}});
+      gradients[0] = g.Apply("_npi_where", {passed, gradients[0], gradients[0]});
+    }
+    return gradients;
+  });
 }
 
 }  // namespace
 
 void MendFirstGradients() {
-  MendWhere("_npi_where_lscalar", "_backward_np_where_rscalar");
-  MendWhere("_npi_where_rscalar", "_backward_np_where_lscalar");
+  ReplaceGradient("_npi_where_rscalar", [](Graph& g) { return OfWhere(g, g.in[0]); });
+  ReplaceGradient("_npi_where_lscalar",
+                  [](Graph& g) { return OfWhere(g, g.Apply("_npi_logical_not", {g.in[0]})); });
+  ChangeBackwardInput("LeakyReLU", 2, WithoutSeluScale);
   ReplaceGradient("_npi_rot90", OfRotation);
   for (const char* op : {"_np_atleast_1d", "_np_atleast_2d", "_np_atleast_3d"}) {
     ReplaceGradient(op, OfAtLeast);
   }
   ReplaceGradient("_npi_var", [](Graph& g) { return OfVariance(g, g.Scale(g.out_grad[0], 2)); });
   ReplaceGradient("_npi_std", OfDeviation);
+  RefuseGradient("_npi_percentile", "np.percentile and np.quantile");
+  RefuseGradient("_npi_pinv_scalar_rcond", "np.linalg.pinv");
+  for (const std::string function : {"pinv", "eig", "eigh", "eigvals", "eigvalsh"}) {
+    RefuseGradient("_npi_" + function, "np.linalg." + function);
+  }
 }
 
 }  // namespace mxop::second_order

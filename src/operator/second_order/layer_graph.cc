@@ -39,21 +39,6 @@ void BilinearWithBias(const std::string& f) {
   });
 }
 
-// MXNet's first gradient sums over the leading axes, whichever ones an operand was broadcast along.
-Terms OfMatmul(const Backward& b) {
-  const Shape &a = b.in[1].shape(), &other = b.in[2].shape();
-  for (const auto& [one, two] : {std::pair(a, other), std::pair(other, a)}) {
-    bool is_broadcast = false;
-    for (std::size_t i = 3; i <= one.size(); ++i) {
-      const Index size = one[one.size() - i];
-      Require(size == 1 || !is_broadcast, "MXNet's gradient is wrong for the shapes ", ToText(a),
-              " and ", ToText(other), ". Use mxop_ext.matmul");
-      is_broadcast |= size == 1 && i <= two.size() && two[two.size() - i] != 1;
-    }
-  }
-  return OfBilinear(b, "_npi_matmul", {});
-}
-
 // dy gets the element of h at which its window has its maximum. No operator tells where that is,
 // and ties are common, so the backward operator is asked: with dy = 1 it marks those elements, and
 // the sum of the marked h over a window is the answer. That needs windows which do not overlap. So
@@ -101,13 +86,12 @@ void AddLayerRules() {
   Bilinear("_backward_dot", "dot");
   Bilinear("_backward_linalg_gemm2", "_linalg_gemm2");
   Bilinear("_backward_np_dot", "_np_dot");
+  Bilinear("_backward_np_matmul", "_npi_matmul");
   Bilinear("_backward_npi_tensordot", "_npi_tensordot");
   Bilinear("_backward_npi_tensordot_int_axes", "_npi_tensordot_int_axes");
   BilinearWithBias("FullyConnected");
   BilinearWithBias("Convolution");
   BilinearWithBias("Deconvolution");
-  GiveOutputsTheShapesOfOperands("_backward_np_matmul");
-  AddRule({"_backward_np_matmul"}, OfMatmul);
   AddRule({"_backward_Pooling"}, OfPooling);
 }
 

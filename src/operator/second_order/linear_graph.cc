@@ -29,13 +29,6 @@ void Linear(const std::string& backward, const std::string& f, Operands operands
   AddRule({backward}, [=](const Backward& b) { return ApplyToH(b, f, operands, changes); });
 }
 
-Term Slice(const Term& x, Index axis, Index begin, Index size) {
-  ArrayInfo info = x.info();
-  info.shape[axis] = size;
-  return Apply("slice_axis", {x},
-               {{"axis", Text(axis)}, {"begin", Text(begin)}, {"end", Text(begin + size)}}, info);
-}
-
 // The ways of mx.np to join arrays are a concatenation of parts that have the result's axes. Its
 // own operators would reshape the nodes that make the parts, in their shape inference.
 Terms Join(const Backward& b, Index axis) {
@@ -151,9 +144,8 @@ void AddLinearRules() {
   };
   Linear("_backward_where", "where", choices);
   Linear("_backward_np_where", "_npi_where", choices);
-  // Each of these is in truth the backward operator of the other: see MendFirstGradients.
+  // It is in truth the backward operator of the other side: see MendFirstGradients.
   Linear("_backward_np_where_lscalar", "_npi_where_rscalar", choices, {{"scalar", "0"}});
-  Linear("_backward_np_where_rscalar", "_npi_where_lscalar", choices, {{"scalar", "0"}});
 
   AddRule({"_backward_UpSampling"}, [](const Backward& b) {
     Require(b.String("sample_type") == "nearest", "a second order needs sample_type=nearest, got ",

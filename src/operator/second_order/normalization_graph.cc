@@ -114,8 +114,7 @@ Terms OfL2Norms(const Backward& forward) {
 }  // namespace
 
 void AddNormalizationRules() {
-  // MXNet's backward pass assumes training unless it is told otherwise, even of a prediction.
-  AddOptionsInPrediction("BatchNorm", {{"use_global_stats", "1"}});
+  NoteModes("BatchNorm");
   AddRule({"_backward_BatchNorm"}, OfBatchNorm);
   AddRule({"_backward_InstanceNorm"}, OfInstanceNorm);
   AddRule({"_backward_LayerNorm"}, OfLayerNorm);

@@ -1,4 +1,6 @@
 // The second order of the reductions that are not linear, and of the softmax functions.
+#include <algorithm>
+
 #include "operator/second_order/rule.h"
 
 namespace mxop::second_order {
@@ -25,13 +27,55 @@ struct Reduction {
   }
 };
 
-// s = sign(x) |x / y|^(p - 1)
+// s = sign(x) |x / y|^(p - 1). Where y is zero, s and all of its derivatives count as zero.
 Terms OfNorm(const Reduction& r, double p) {
   if (p == 0) return {Term(0)};  // It counts.
   if (p == 1) return {Fit(r.h * Map("sign", r.x), r.kept)};
-  const Term ratio = r.x / r.y, size = Map("abs", ratio), t = r.t * (p - 1) / r.y;
+  const Term y(r.y.graph(), InfiniteAtZero(r.y.graph(), r.y.value()), r.y.info());
+  const Term ratio = r.x / y, size = Map("abs", ratio) + (r.y == 0), t = r.t * (p - 1) / y;
   const Term slope = p == 2 ? ratio : Map("sign", ratio) * Power(size, p - 1);
   return {Fit(r.h * slope, r.kept), t * Power(size, p - 2), -Fit(t * slope, r.kept)};
+}
+
+// An array, and its change in the direction h.
+struct Dual {
+  Term value, change;
+
+  Dual operator*(const Dual& other) const {
+    return {value * other.value, change * other.value + value * other.change};
+  }
+  Dual Part(Index axis, Index begin, Index size) const {
+    return {Slice(value, axis, begin, size), Slice(change, axis, begin, size)};
+  }
+  Dual Before(const Dual& other, Index axis) const {
+    return {Concatenate(value, other.value, axis), Concatenate(change, other.change, axis)};
+  }
+  Dual OnesLike() const {
+    const Term zeros = Zeros(value.graph(), value.info());
+    return {zeros + 1, zeros};
+  }
+};
+
+// For each element, the product of the others with which it is reduced. Halves are multiplied until
+// one element is left. There is no division, so this and its derivatives are right at zeros too.
+Dual ProductOfOthers(const Dual& x, const Shape& kept) {
+  const Shape& shape = x.value.shape();
+  const auto reduced = std::mismatch(shape.begin(), shape.end(), kept.begin()).first;
+  if (reduced == shape.end()) return x.OnesLike();
+  const Index axis = reduced - shape.begin(), size = *reduced, half = CeilDiv(size, Index{2});
+  const Dual even = size % 2 == 0 ? x : x.Before(x.Part(axis, 0, 1).OnesLike(), axis);
+  const Dual left = even.Part(axis, 0, half), right = even.Part(axis, half, half);
+  const Dual rest = ProductOfOthers(left * right, kept);
+  return (rest * right).Before(rest * left, axis).Part(axis, 0, size);
+}
+
+// s is the product of the others, and its Jacobian is symmetric.
+Terms OfProduct(const Backward& b) {
+  const Reduction r(b);
+  if (ElementCount(r.x.shape()) == 0) return {};
+  const DType type = r.t.info().type;
+  const Dual others = ProductOfOthers({Cast(r.x, type), Cast(r.h, type)}, r.kept);
+  return {Fit(r.h * others.value, r.kept), Reshape(b.in[0], r.kept) * others.change};
 }
 
 // The inputs are four gradients, x and four outputs. The flag tells which call Python got.
@@ -82,12 +126,7 @@ void AddReductionRules() {
             const Reduction r(b);
             return Terms{Fit(r.h * (r.x == r.y), r.kept)};
           });
-  // s = y / x
-  AddRule({"_backward_prod", "_backward_np_prod"}, [](const Backward& b) {
-    const Reduction r(b);
-    const Term slope = r.y / r.x, t = r.t / r.x;
-    return Terms{Fit(r.h * slope, r.kept), -t * slope, Fit(t, r.kept)};
-  });
+  AddRule({"_backward_prod", "_backward_np_prod"}, OfProduct);
 
   AddRule({"_backward_softmax"}, [](const Backward& b) { return OfSoftmax(b, 1, false); });
   AddRule({"_backward_softmin"}, [](const Backward& b) { return OfSoftmax(b, -1, false); });

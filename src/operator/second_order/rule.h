@@ -10,25 +10,10 @@
 #include <string>
 #include <vector>
 
+#include "bridge/stock_options.h"
 #include "operator/second_order/term.h"
 
 namespace mxop::second_order {
-
-// The options of one of MXNet's operators, whose parsed form no header describes.
-class StockOptions {
- public:
-  explicit StockOptions(const Attributes& attributes) : attributes_(attributes) {}
-
-  // Each returns its second argument for an option that is not given, or is None.
-  std::string String(const std::string& option, const std::string& otherwise = "") const;
-  double Number(const std::string& option, double otherwise) const;
-  bool Flag(const std::string& option, bool otherwise = false) const;
-  std::vector<Index> Integers(const std::string& option, std::vector<Index> otherwise = {}) const;
-  Attributes OptionsWith(const Attributes& changes) const { return Changed(attributes_, changes); }
-
- private:
-  const Attributes& attributes_;
-};
 
 // The recorded call of a backward operator. It has the options of the forward one.
 class Backward : public StockOptions {
@@ -51,8 +36,14 @@ using Names = std::vector<std::string>;
 void AddRule(const Names& operators, const Rule& rule);
 RecordedGradient ToGradient(const Rule& rule);
 
+// y, with infinity in the place of each zero. A slope such as x / y is then zero there.
+Value InfiniteAtZero(Graph& graph, const Value& y);
+
+constexpr double kSeluScale = 1.0507009873554805;
+
 // The tables.
 void MendFirstGradients();
+void GiveRootsAGradientAtZero();
 void AddElementwiseRules();
 void AddLinearRules();
 void AddReductionRules();

@@ -1,40 +1,8 @@
 #include "operator/second_order/rule.h"
 
 #include <algorithm>
-#include <cctype>
 
 namespace mxop::second_order {
-
-std::string StockOptions::String(const std::string& option, const std::string& otherwise) const {
-  for (const auto& [name, text] : attributes_) {
-    if (name == option && text != "None") return text;
-  }
-  return otherwise;
-}
-
-double StockOptions::Number(const std::string& option, double otherwise) const {
-  const std::string text = String(option);
-  if (!text.empty()) ParseValue(option, text, {}, otherwise);
-  return otherwise;
-}
-
-bool StockOptions::Flag(const std::string& option, bool otherwise) const {
-  const std::string text = String(option);
-  if (!text.empty()) ParseValue(option, text, {}, otherwise);
-  return otherwise;
-}
-
-// MXNet has accepted the text already, as a number, a tuple or a list.
-std::vector<Index> StockOptions::Integers(const std::string& option,
-                                          std::vector<Index> otherwise) const {
-  std::string text = String(option);
-  std::replace_if(
-      text.begin(), text.end(), [](char c) { return c != '-' && !std::isdigit(c); }, ' ');
-  std::istringstream numbers(text);
-  std::vector<Index> integers;
-  for (Index integer = 0; numbers >> integer;) integers.push_back(integer);
-  return integers.empty() ? otherwise : integers;
-}
 
 Backward::Backward(RecordedCall& call) : StockOptions(call.attributes), call(call) {
   for (std::size_t i = 0; i < call.in.size(); ++i) {
@@ -69,6 +37,10 @@ RecordedGradient ToGradient(const Rule& rule) {
     }
     return gradients;
   };
+}
+
+Value InfiniteAtZero(Graph& g, const Value& y) {
+  return g.Subtract(y, g.Apply("log", {g.Apply("_not_equal_scalar", {y}, {{"scalar", "0"}})}));
 }
 
 void AddRule(const Names& operators, const Rule& rule) {

@@ -56,9 +56,13 @@ inline Term operator<=(const Term& a, const Term& b) { return 1 - (a > b); }
 // An elementwise function by MXNet's name, such as "exp".
 Term Map(const std::string& function, const Term& x);
 
+// Of two arrays of one type.
+Term Concatenate(const Term& a, const Term& b, Index axis);
+
 // These leave zero as it is.
 Term Cast(const Term& x, DType type);
 Term Reshape(const Term& x, const Shape& shape);
+Term Slice(const Term& x, Index axis, Index begin, Index size);
 // Sums over the axes that `shape` lacks or has as 1, and broadcasts along those that x does.
 Term Fit(const Term& x, const Shape& shape);
 // Over the axes that `shape` has as 1.

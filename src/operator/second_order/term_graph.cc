@@ -114,6 +114,20 @@ Term Reshape(const Term& x, const Shape& shape) {
   return Apply("_np_reshape", {x}, {{"newshape", ToText(shape)}}, {shape, x.info().type});
 }
 
+Term Slice(const Term& x, Index axis, Index begin, Index size) {
+  if (x.is_number()) return x;
+  ArrayInfo info = x.info();
+  info.shape[axis] = size;
+  return Apply("slice_axis", {x},
+               {{"axis", Text(axis)}, {"begin", Text(begin)}, {"end", Text(begin + size)}}, info);
+}
+
+Term Concatenate(const Term& a, const Term& b, Index axis) {
+  ArrayInfo info = a.info();
+  info.shape[axis] += b.shape()[axis];
+  return Apply("_npi_concatenate", {a, b}, {{"num_args", "2"}, {"axis", Text(axis)}}, info);
+}
+
 Term Fit(const Term& x, const Shape& shape) {
   if (x.is_number() || x.shape() == shape) return x;
   const Shape wanted = Padded(shape, x.shape().size());
