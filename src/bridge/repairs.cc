@@ -32,6 +32,12 @@ StockOptions OptionsOf(const nnvm::NodeAttrs& attrs) {
   return StockOptions(abi::Items(abi::View(attrs).dict));
 }
 
+// A plain copy would read need_grad, which a static graph leaves uninitialised.
+mxnet::OpContext InMode(const mxnet::OpContext& context, bool is_train) {
+  return {/*need_grad=*/true, is_train, context.run_ctx, context.async_on_complete,
+          context.requested};
+}
+
 // Whether a backward pass may read the second output of a forward call. Only the calls of a graph
 // have names. A graph does not always set need_grad, but it asks only for what it may read.
 bool BackwardMayFollow(const nnvm::NodeAttrs& attrs, const mxnet::OpContext& context,
@@ -125,10 +131,10 @@ void MakeSyncBatchNormRememberItsMode(const char* key) {
       });
   abi::WrapCallback<mxnet::FStatefulCompute>(
       *nnvm::Op::Get("_backward__contrib_SyncBatchNorm"), key,
-      [](const auto& original, const mxnet::OpStatePtr& state, mxnet::OpContext context,
+      [](const auto& original, const mxnet::OpStatePtr& state, const auto& context,
          const auto&... rest) {
-        context.is_train &= !predictions.Has(&state.get_state<char>());
-        original(state, context, rest...);
+        const bool is_train = context.is_train && !predictions.Has(&state.get_state<char>());
+        original(state, InMode(context, is_train), rest...);
       });
 }
 
@@ -181,7 +187,7 @@ void AllocateWeightGradient() {
 void ConvolveForOneFilter() {
   const mxnet::FComputeEx convolve =
       nnvm::Op::GetAttr<mxnet::FComputeEx>("FComputeEx<cpu>")[nnvm::Op::Get("Convolution")];
-  const auto compute = [convolve](const auto& original, const auto& attrs, mxnet::OpContext context,
+  const auto compute = [convolve](const auto& original, const auto& attrs, const auto& context,
                                   const Arrays& in, Requests requests, const Arrays& out) {
     const mxnet::NDArray &dy = in[0], &weight = in[1 + kWeight];
     const bool has_one_filter = weight.shape()[1] == 1;
@@ -192,8 +198,8 @@ void ConvolveForOneFilter() {
       for (const auto& option : abi::Items(abi::View(attrs).dict)) {
         if (shared.count(option.first)) options.push_back(option);
       }
-      context.is_train = true;  // Otherwise the weight would be left in the convolution's layout.
-      convolve(abi::NewNode("Convolution", options)->attrs, context, {dy, weight},
+      // Outside training, the weight would be left in the convolution's layout.
+      convolve(abi::NewNode("Convolution", options)->attrs, InMode(context, true), {dy, weight},
                {std::exchange(requests[kData], mxnet::kNullOp)}, {out[kData]});
     }
     original(attrs, context, in, requests, out);
@@ -228,10 +234,11 @@ void LetBiasHaveGradientAlone(const char* op) {
 // On oneDNN, max pooling notes where its maxima are only in training. A gradient in prediction then
 // silently goes to the wrong elements.
 void MakePoolingNoteItsMaxima() {
-  WrapOneDnn("Pooling", [](const auto& original, const auto& attrs, mxnet::OpContext context,
+  WrapOneDnn("Pooling", [](const auto& original, const auto& attrs, const auto& context,
                            const Arrays& in, const Requests& requests, const Arrays& out) {
-    context.is_train |= BackwardMayFollow(attrs, context, requests);  // Only max has two outputs.
-    original(attrs, context, in, requests, out);
+    // Only max pooling has a second output.
+    const bool notes = context.is_train || BackwardMayFollow(attrs, context, requests);
+    original(attrs, InMode(context, notes), in, requests, out);
   });
 }
 
