@@ -23,6 +23,7 @@ from .margin import am_softmax, l_softmax, margin_softmax_loss
 from .second_order import patch_second_order
 
 _library.load()
+patch_onnx()
 __version__ = _library.VERSION
 
 __all__ = [

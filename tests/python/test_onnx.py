@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 from mxnet.gluon import nn
-from mxnet.onnx import export_model  # Before the patch, as users import it.
+from mxnet.onnx import export_model
 
 import mxop_ext
 from face_model import HEADS
@@ -30,7 +30,6 @@ def values_of(*blocks):
 @pytest.fixture
 def exported(tmp_path):
     """Exports for the arrays' shapes, and returns a function that runs the model."""
-    mxop_ext.patch_onnx()
 
     def export(symbol, params, *arrays, **options):
         shapes, types = [a.shape for a in arrays], [a.dtype for a in arrays]
@@ -300,12 +299,6 @@ def test_only_mxnets_models_get_the_older_operator_set(exported, tmp_path):
     assert other.opset_import[0].version == onnx.defs.onnx_opset_version()
 
 
-def test_without_onnx(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ImportError, match="`pip install onnx`"):
-        mxop_ext.patch_onnx.__wrapped__()
-
-
 UNDER_AMP = """
 import mxnet as mx, numpy as np, onnxruntime, mxop_ext
 from mxnet.contrib import amp
@@ -316,7 +309,6 @@ amp.init()
 graph = mx.sym.L2Normalization(net(mx.sym.var("x")))
 assert "float16" in graph.tojson(remove_amp_cast=False)
 values = {name: param.data() for name, param in net.collect_params().items()}
-mxop_ext.patch_onnx()
 path = mx.onnx.export_model(graph, values, [x.shape])
 [got] = onnxruntime.InferenceSession(path).run(None, {"x": x.asnumpy()})
 expected = x.asnumpy().astype("float64") @ net.weight.data().asnumpy().T

@@ -1,1 +1,1 @@
-"""Export to ONNX, through MXNet's own exporter. It imports onnx only on use."""
+"""Export to ONNX. Only `patch` is imported with the package: the rest needs onnx."""
