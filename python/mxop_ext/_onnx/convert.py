@@ -10,7 +10,7 @@ from onnx import helper
 from . import translations  # noqa: F401  They register themselves.
 from .graph import Graph, Value
 from .node import TRANSLATIONS, Draft, Node, type_code
-from .registered import is_mxnets, registered, run_registered
+from .registered import is_mxnets, opsets_of_programs, registered, run_registered
 
 # MXNet's translations are written for this set of operators, and many are invalid in the newest.
 # ONNX 1.7, which has only the set before, brought this file format.
@@ -56,7 +56,8 @@ def require_known_operators(graph: Graph) -> None:
 def convert(graph: Graph, dynamic: bool) -> Draft:
     """Translates into the usual operator set, or the first later one that has all it takes."""
     newest, errors = onnx.defs.onnx_opset_version(), []
-    for opset in range(min(_OPSET, newest), newest + 1):
+    first = max([_OPSET, *opsets_of_programs({node["op"] for node in graph.nodes})])
+    for opset in range(min(first, newest), newest + 1):
         draft = Draft(graph, opset, dynamic, registered(opset))
         try:
             for place, source in enumerate(graph.nodes):
@@ -73,8 +74,6 @@ def _translate(node: Node) -> None:
     operator, draft = node.operator, node.draft
     refusal = f"Cannot export the {operator} named {node.name!r} to ONNX"
     theirs = draft.registered.get(operator)
-    if operator not in TRANSLATIONS and theirs is None:
-        raise _NeedsLaterOpsetError(f"{refusal}: it is registered for a later operator set")
     programs = theirs is not None and not is_mxnets(theirs)
     translation = run_registered if programs else TRANSLATIONS.get(operator, run_registered)
     try:

@@ -1,4 +1,4 @@
-"""What the two functions of ``mx.onnx`` run once they are patched. MXNet documents the arguments."""
+"""What the two functions of ``mx.onnx`` run once patched. MXNet documents their arguments."""
 
 from __future__ import annotations
 

@@ -91,7 +91,11 @@ class Graph:
     def inputs_for(self, shapes: Sequence[Any]) -> list[str]:
         """Returns the inputs that the caller's shapes describe. The labels' may be left out."""
         data = [name for name in self._inputs if name not in self.labels]
-        if len(shapes) >= len(self._inputs):
+        if len(shapes) and self.params and not data:
+            raise ValueError(
+                f"export_model: params must leave out the inputs, but has all of {[*self.params]}"
+            )
+        if len(shapes) >= len(self._inputs):  # MXNet ignores shapes beyond those.
             return self._inputs
         if len(shapes) != len(data):
             raise ValueError(

@@ -52,6 +52,15 @@ def registered(opset: int) -> dict[str, Any]:
     return {name: f for version in versions for name, f in MXNetGraph.registry_[version].items()}
 
 
+def opsets_of_programs(operators: set[str]) -> list[int]:
+    """Returns the operator sets for which a program has registered one of these operators."""
+    return [
+        version
+        for version, table in MXNetGraph.registry_.items()
+        if any(not is_mxnets(table[name]) for name in operators & table.keys())
+    ]
+
+
 def is_mxnets(translation: Any) -> bool:
     """Tells MXNet's own translations from a program's."""
     return getattr(translation, "__module__", "").startswith("mxnet.")

@@ -32,10 +32,15 @@ def _convolution(node: Node) -> str:
 @translates("LeakyReLU")
 def _leaky_relu(node: Node) -> str | list[str]:
     value, options = node.inputs[0], node.options
+    slopes = node.number(options["slope"])
     if options["act_type"] == "prelu":
         # ONNX would lay the slopes along the last axis, and MXNet has one for each channel.
         rank, slopes_rank = node.ranks
         slopes = node.along("Unsqueeze", node.inputs[1], range(slopes_rank, rank - 1))
+    if options["act_type"] in ("leaky", "prelu") and node.dtype == np.float64:
+        positive = node.add("Greater", value, node.number(0))  # onnxruntime has neither for these.
+        return node.add("Where", positive, value, node.add("Mul", value, slopes))
+    if options["act_type"] == "prelu":
         return node.add("PRelu", value, slopes)
     if options["act_type"] == "gelu":
         erf = node.add("Erf", node.add("Div", value, node.number(math.sqrt(2))))

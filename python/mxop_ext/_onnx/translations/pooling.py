@@ -56,6 +56,7 @@ class _Windows:
         ones = (1,) * len(kernel)
         stride = node.options["stride"] or ones
         self._node, self._windows = node, {"kernel_shape": kernel, "strides": stride}
+        self._size = math.prod(kernel)
         self._pad = node.options["pad"] or (0,) * len(kernel)
         # So far the last window may reach beyond the padding.
         reach = {"valid": ones, "full": stride, "same": kernel}[node.options["pooling_convention"]]
@@ -77,7 +78,7 @@ class _Windows:
     def largest(self, value: str) -> str:
         dtype = self._node.dtype
         lowest = (np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)).min
-        return self._pool("MaxPool", value, self._node.number(lowest))
+        return self._pool("MaxPool", value, self._node.constant(lowest, dtype))
 
     def mean(self, value: str) -> str:
         node = self._node
@@ -87,13 +88,14 @@ class _Windows:
         mean = self._pool("AveragePool", value, count_include_pad=1)
         if pads_count and not any(self._overhang):
             return mean
-        # The overhang never counts. So divide by the share of each window that does.
+        # The overhang never counts. So divide by the share of each window that does, if any.
         shape = node.vector(1, 1, node.sizes(value, range(2, node.ranks[0])))
         counted = node.add("Expand", node.number(1), shape)
         counted = self._padded(counted, self._pad, self._pad, node.number(pads_count))
         counted = self._padded(counted, [0] * len(self._pad), self._overhang)
-        return node.add("Div", mean, node.add("AveragePool", counted, **self._windows))
+        share = node.add("AveragePool", counted, **self._windows)
+        return node.add("Div", mean, node.add("Max", share, node.number(0.5 / self._size)))
 
     def total(self, value: str, dtype: object) -> str:
-        size = self._node.constant(math.prod(self._windows["kernel_shape"]), dtype)
+        size = self._node.constant(self._size, dtype)
         return self._node.add("Mul", self._pool("AveragePool", value, count_include_pad=1), size)

@@ -39,7 +39,11 @@ def _batched_product(node: Node) -> str:
         node.transpose(value, [*order[:-2], *order[:-3:-1]] if node.options[flag] else order)
         for value, flag in zip(node.inputs, ("transpose_a", "transpose_b"))
     ]
-    product = node.transpose(node.add("MatMul", *operands), np.argsort(order).tolist())
+    if node.dtype == np.float64:  # onnxruntime 1.16 has no MatMul after a Transpose for this type.
+        product = node.add("Einsum", *operands, equation="...ij,...jk->...ik")
+    else:
+        product = node.add("MatMul", *operands)
+    product = node.transpose(product, np.argsort(order).tolist())
     alpha = node.options.get("alpha", 1)
     return product if alpha == 1 else node.add("Mul", product, node.number(alpha))
 
