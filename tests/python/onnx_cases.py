@@ -14,8 +14,8 @@ CASES = {}
 class Draw:
     """The choices of one case. Another `variant` changes only the values and the free sizes."""
 
-    def __init__(self, seed, variant=0):
-        self._choices, self._variant = random.Random(seed), variant
+    def __init__(self, name, seed, variant):
+        self._choices, self._variant = random.Random(f"{name} {seed}"), variant
         self.values = np.random.default_rng([seed, variant])
         self.dtype = self.pick(*["float32"] * 4, "float64", "float16")
         self.inputs, self.params = {}, {}
@@ -158,11 +158,9 @@ def reduction(d, f):
 
 @case("norm")
 def norm(d, f):
-    rank = len(shape := d.shape(least=2))
+    rank = len(shape := d.shape())
     axis = d.maybe(None, d.axis(rank), d.axes(rank))
-    # Where it reduces all elements, MXNet fails for another type.
-    out_dtype = d.maybe(None, "float64" if rank > 1 and isinstance(axis, int) else None)
-    return f(d.input(*shape), ord=d.maybe(1, 2), axis=axis, keepdims=d.flag(), out_dtype=out_dtype)
+    return f(d.input(*shape), ord=d.maybe(1, 2), axis=axis, keepdims=d.flag())
 
 
 @case("argmax", "argmin")
@@ -276,20 +274,22 @@ def deconvolution(d, f):
     return f(d.input(d.size(), 2, *d.shape(rank, least=3)), **options)
 
 
-@case("Pooling", "max Pooling", "avg Pooling", "more avg Pooling")
+@case(*(f"Pooling {part}" for part in range(4)))  # It has the most options.
 def pooling(d, _):
     rank, last = d.pick(1, 2, 2, 3), d.pick(False, False, True)
     kind = d.maybe("max", "avg", "avg", "avg", "sum", "lp")
     kernel, axes = d.each(rank, 1, 2, 3), "DHW"[-rank:]
     stride, pad = d.each(rank, 1, 2, 3), tuple(d.pick(0, size // 2) for size in kernel)
     convention = d.maybe("valid", "full", "full", "same" if (rank, kind) == (1, "max") else "full")
-    if convention == "full":  # For a window beyond the padding, MXNet divides by zero.
-        stride = tuple(map(min, stride, kernel))
+    if convention == "same":
+        last, pad = False, LEFT_OUT
+    if (rank, kind) == (3, "avg"):  # For a window that lies outside, MXNet would divide by zero.
+        stride = tuple(min(s, k - p) for s, k, p in zip(stride, kernel, pad))
     return operator("Pooling")(
         d.input(*d.shape(rank + 2, least=3)),
         kernel=kernel,
         stride=d.maybe(stride, stride),
-        pad=LEFT_OUT if convention == "same" else d.maybe(pad),
+        pad=d.maybe(pad),
         pool_type=kind,
         p_value=d.pick(1, 2, 3) if kind == "lp" else d.maybe(None),
         pooling_convention=convention,
@@ -709,7 +709,7 @@ class Use:
     """One case: its symbol, inputs and parameters."""
 
     def __init__(self, name, seed, variant=0):
-        d = Draw(seed, variant)
+        d = Draw(name, seed, variant)
         with mx.name.NameManager():
             self.symbol = CASES[name](d, None if " " in name else operator(name))
         self.may_be_refused = d.may_be_refused

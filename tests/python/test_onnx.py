@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 from mxnet.gluon import nn
 from mxnet.onnx import export_model
+from mxnet.onnx.mx2onnx._export_onnx import MXNetGraph
 
 import mxop_ext
 from face_model import HEADS
@@ -297,6 +298,147 @@ def test_only_mxnets_models_get_the_older_operator_set(exported, tmp_path):
     assert onnx.load(tmp_path / "m.onnx").opset_import[0].version == 13
     other = onnx.helper.make_model(onnx.helper.make_graph([], "other", [], []))
     assert other.opset_import[0].version == onnx.defs.onnx_opset_version()
+
+
+SOFTMAX = np.float32([[[0.25], [0.75]]])
+
+
+@pytest.mark.parametrize(
+    ("symbol", "x", "expected"),
+    [
+        (nn.AvgPool2D(2, ceil_mode=True)(X), np.ones((1, 1, 3, 3)), np.ones((1, 1, 2, 2))),
+        (mx.sym.Pooling(X, kernel=(1, 1), global_pool=1), [[[[1, 3]]]], [[[[3]]]]),
+        (
+            mx.sym.SoftmaxOutput(X, multi_output=True),
+            np.log(SOFTMAX.repeat(2, 2)),
+            SOFTMAX.repeat(2, 2),
+        ),
+        (mx.sym.SoftmaxActivation(X, mode="channel"), np.log(SOFTMAX), SOFTMAX),
+        (
+            mx.sym.contrib.BilinearResize2D(X, height=1, width=4, align_corners=False),
+            [[[[0, 4]]]],
+            [[[[0, 1, 3, 4]]]],
+        ),
+        (X.sum(axis=(0, 1), exclude=True), [[1, 2], [3, 4]], [[1, 2], [3, 4]]),
+    ],
+    ids=["ceil_mode", "flag", "multi_output", "channel", "align_corners", "exclude"],
+)
+def test_known_values(exported, symbol, x, expected):
+    assert_same(exported(symbol, {}, np.float32(x))(), np.float32(expected))
+
+
+def test_draws_have_their_distributions(exported):
+    """The bounds are seven standard errors or more, since the runtime picks the seed."""
+    draws = [
+        mx.sym.random.multinomial(X, shape=(100, 100), get_prob=False),
+        mx.sym.random.normal(3, 2, shape=(100, 100)),
+        mx.sym.random.uniform(1, 2, shape=(100, 100)),
+        mx.sym.random.uniform_like(X.tile(2500), low=4, high=5),
+    ]
+    run = exported(mx.sym.Group(draws), {}, np.float32([[0.1, 0.9], [1, 0]]))
+    chosen, normals, *uniforms = run()
+    assert (chosen.shape, chosen.dtype) == ((2, 100, 100), np.int32)
+    np.testing.assert_allclose(chosen.mean(axis=(1, 2)), [0.9, 0], atol=0.03)
+    np.testing.assert_allclose([normals.mean(), normals.std()], [3, 2], atol=0.15)
+    np.testing.assert_allclose([values.mean() for values in uniforms], [1.5, 4.5], atol=0.03)
+
+
+def test_names_that_the_translations_would_use_and_outputs_of_every_kind(tmp_path):
+    first, second = mx.sym.split(X, num_outputs=2, name="s")
+    tiled = mx.sym.tile(mx.sym.relu(first, name="t_0"), reps=2, name="t")
+    group = mx.sym.Group([tiled, mx.sym.abs(second, name="s0"), first, tiled, X])
+    path = export_model(group, {}, [(1, 2)], onnx_file_path=str(tmp_path / "m.onnx"))
+    session = onnxruntime.InferenceSession(path)
+    got = session.run(None, {"x": np.float32([[-1, -2]])})
+    assert [values.tolist() for values in got] == [[[0, 0]], [[2]], [[-1]], [[0, 0]], [[-1, -2]]]
+    assert [output.name for output in session.get_outputs()][:2] == ["t", "s0"]
+
+
+def test_outputs_have_the_names_that_mxnet_gives(tmp_path):
+    rnn = mx.sym.RNN(X, state_size=2, num_layers=1, mode="lstm", state_outputs=True, name="r")
+    shapes, _, _ = rnn.infer_shape(x=(1, 1, 2))
+    group = mx.sym.Group([rnn, X.split(axis=2, num_outputs=2, name="s"), X.exp(name="e")])
+    path = export_model(group, {}, shapes, onnx_file_path=str(tmp_path / "m.onnx"))
+    assert [o.name for o in onnx.load(path).graph.output] == ["r", "r1", "r2", "s0", "s1", "e"]
+
+
+def test_a_label_whose_shape_was_given_may_be_fed_or_not(exported, tmp_path):
+    x = np.log(SOFTMAX[..., 0])
+    assert_same(exported(mx.sym.SoftmaxOutput(X), {}, x, np.float32([1]))(), SOFTMAX[..., 0])
+    session = onnxruntime.InferenceSession(str(tmp_path / "m.onnx"))
+    assert_same(session.run(None, {"x": x})[0], SOFTMAX[..., 0])
+
+
+def test_a_fixed_gamma_keeps_its_value_for_other_readers(exported):
+    symbol = mx.sym.broadcast_mul(mx.sym.BatchNorm(X, W, eps=0, name="bn"), W)
+    values = {"w": 5, "bn_beta": 0, "bn_moving_mean": 0, "bn_moving_var": 4}
+    params = {name: mx.nd.array([value]) for name, value in values.items()}
+    assert exported(symbol, params, np.float32([[2]]))() == 5
+
+
+@pytest.mark.parametrize(
+    ("operator", "version"), [("cbrt", 12), ("cbrt", 14), ("log2", 12), ("sin", 14)]
+)
+def test_a_programs_own_translation_is_used(exported, monkeypatch, operator, version):
+    """This one needs a later operator set, as MXNet alone would use with a later onnx."""
+
+    def translate(node, outputs_lookup, **_):
+        source = outputs_lookup[node["inputs"][0][0]][0].name
+        return [onnx.helper.make_node("HardSwish", [source], [node["name"]])]
+
+    tables = {opset: dict(table) for opset, table in MXNetGraph.registry_.items()}
+    monkeypatch.setattr(MXNetGraph, "registry_", tables)
+    MXNetGraph.register(operator, version)(translate)
+    got = exported(getattr(mx.sym, operator)(X + 1), {}, np.float32([-5, 0, 3]))()
+    assert_same(got, np.float32([0, 2 / 3, 4]))
+
+
+def test_the_operator_set_before_for_an_onnx_that_has_no_later(exported, monkeypatch, tmp_path):
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 12)
+    x = normal(2, 3, 4)
+    got = exported(mx.sym.softmax(X, axis=1).sum(axis=2), {}, x)()
+    assert_same(got, (np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)).sum(axis=2))
+    assert onnx.load(tmp_path / "m.onnx").opset_import[0].version == 12
+
+
+@pytest.mark.parametrize(
+    ("symbol", "dtype", "message"),
+    [
+        (mx.sym.topk(X, ret_typ="mask", name="n"), "float32", "topk named 'n' .* ret_typ=mask"),
+        (mx.sym.Dropout(X, mode="always", name="n"), "float32", "Dropout named 'n' .* mode"),
+        (mx.sym.sin(X, name="n"), "int32", "sin named 'n' to ONNX, with inputs of int32"),
+        (mx.sym.LayerNorm(X, W, W, output_mean_var=True)[1], "float32", "LayerNorm .* output 1"),
+    ],
+)
+def test_a_refusal_names_the_node_and_keeps_the_file(exported, tmp_path, symbol, dtype, message):
+    (tmp_path / "m.onnx").write_text("earlier")
+    with pytest.raises(NotImplementedError, match=message):
+        exported(symbol, {"w": mx.nd.ones(3)}, np.ones((3, 3), dtype))
+    assert (tmp_path / "m.onnx").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"in_shapes": None}, "in_shapes must list"),
+        ({"in_types": ["float32"] * 2}, "in_types must have 1 types, got 2"),
+        ({"dynamic_input_shapes": [(None,)]}, "needs dynamic=True"),
+        ({"dynamic": True, "dynamic_input_shapes": [(None, 2)]}, "the axes of in_shapes"),
+        ({"params": {"x": mx.nd.ones(2)}}, r"leave out the inputs, but has all of \['x'\]"),
+        ({"params": "net-0000.params"}, "got Symbol and str"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        export_model(**{"sym": X + 1, "params": {}, "in_shapes": [(2,)], **arguments})
+
+
+def test_the_other_forms_of_mxnets_arguments(tmp_path):
+    params, path = [{"w": mx.nd.array([1, 2], dtype="float64")}, {}], str(tmp_path / "m.onnx")
+    options = {"input_shape": [(2,)], "input_type": np.float64, "run_shape_inference": True}
+    export_model(X * W + 1, params, onnx_file_path=path, verbose=True, **options)
+    assert onnx.load(path).graph.value_info
+    assert onnxruntime.InferenceSession(path).run(None, {"x": np.ones(2)})[0].tolist() == [2, 3]
 
 
 UNDER_AMP = """
