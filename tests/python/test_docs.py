@@ -62,7 +62,7 @@ def test_the_whole_training_job_resumes_to_the_same_model():
 
     def run(output, last_line_of_loop=""):
         code = script.replace('"run"', repr(output))
-        code = code.replace("mxop_ext.patch_onnx()", f"{last_line_of_loop}\nmxop_ext.patch_onnx()")
+        code = code.replace("deployed = ", f"{last_line_of_loop}\ndeployed = ")
         code += "np.save(f'{OUTPUT}/x', backbone(mx.nd.ones((3, *shape), devices[0])).asnumpy())"
         result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
