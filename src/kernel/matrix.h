@@ -52,9 +52,12 @@ MXOP_SHARED E Magnitude(E value) {
 struct Triangle {
   bool lower;
   bool unit;  // Whether the diagonal counts as ones.
+  // Whether each element of the solution loses its terms one by one: see Update. It is slower.
+  bool term_by_term = false;
 
   MXOP_SHARED static Triangle Upper() { return {false, false}; }
   MXOP_SHARED static Triangle UnitLower() { return {true, true}; }
+  MXOP_SHARED Triangle TermByTerm() const { return {lower, unit, true}; }
   MXOP_SHARED Triangle Transposed() const { return {!lower, unit}; }
   // The row that is solved for in this step, of `rows`.
   MXOP_SHARED Index RowAt(Index step, Index rows) const { return lower ? step : rows - 1 - step; }

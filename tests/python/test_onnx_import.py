@@ -32,7 +32,7 @@ mxop_ext.patch_onnx()
 try:
     export_model(mx.sym.var("x") + 1, {}, [(1,)])
 except ImportError as error:
-    assert "`pip install onnx`" in str(error)
+    assert "`pip install onnx numpy==1." in str(error)
 else:
     raise AssertionError
 del sys.modules["onnx"]

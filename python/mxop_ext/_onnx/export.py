@@ -14,8 +14,10 @@ from mxnet.onnx.mx2onnx._export_helper import load_module
 
 try:
     import onnx
-except ImportError as error:
-    raise ImportError("The export needs ONNX: run `pip install onnx`") from error
+except ImportError as error:  # The newest onnx would bring a NumPy that MXNet cannot import.
+    raise ImportError(
+        f"The export needs ONNX: run `pip install onnx numpy=={np.__version__}`"
+    ) from error
 
 from .convert import convert, declaration, model_of, operators, require_known_operators
 from .graph import Graph

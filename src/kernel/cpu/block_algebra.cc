@@ -60,8 +60,7 @@ void SolveTriangle(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& 
   };
   SolveTriangle(block(early, early), triangle, RowsOf(z, early), scratch);
   Gemm(block(late, early), RowsOf(z, early), RowsOf(z, late),
-       triangle.lower && triangle.unit ? Update<T>::SubtractTermByTerm() : Update<T>::Subtract(),
-       scratch);
+       triangle.term_by_term ? Update<T>::SubtractTermByTerm() : Update<T>::Subtract(), scratch);
   SolveTriangle(block(late, late), triangle, RowsOf(z, late), scratch);
 }
 

@@ -69,7 +69,6 @@ class BlockAlgebra {
 
   void Copy(const Matrix<T>& source, const Matrix<T>& target, Update<T> update = {}) const;
 
-  // With a unit lower triangle, each element loses its terms one by one, from the first on.
   void Solve(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z) const;
 
   void PermuteRows(const Matrix<T>& order, bool inversely, const Matrix<T>& source,

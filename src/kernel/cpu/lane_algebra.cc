@@ -84,42 +84,55 @@ void LaneAlgebra<T>::Copy(const Lanes& source, const Lanes& target, Update<T> up
 
 template <class T>
 void LaneAlgebra<T>::Solve(const Lanes& matrix, Triangle triangle, const Lanes& z) {
-  const Index n = matrix.rows, first = triangle.RowAt(0, n), step = triangle.lower ? 1 : -1;
-  for (Index i = first, end = triangle.RowAt(n, n); i != end; i += step) {
-    const Vec<T> inverse_diagonal = triangle.unit ? Splat<T>(1) : 1 / matrix(i, i);
-    InRegisterBlocks(0, z.cols, [&](auto width, Index col) {
-      constexpr int kWidth = width;
-      Vec<T> sums[kWidth];
-      MXOP_UNROLL
-      for (int j = 0; j < kWidth; ++j) sums[j] = z.Row(i)[col + j];
-      for (Index k = first; k != i; k += step) {
+  if (matrix.rows == 0) return;
+  // In the order of the steps, the triangle is a lower one.
+  const Index first = triangle.RowAt(0, matrix.rows), sign = triangle.lower ? 1 : -1;
+  const Lanes l{&matrix(first, first), matrix.rows, matrix.rows, sign * matrix.row_stride,
+                sign * matrix.col_stride};
+  const Lanes rows{z.Row(first), z.rows, z.cols, sign * z.row_stride, 1};
+  const auto solve = [=](auto width, Index col) MXOP_INLINE_LAMBDA {
+    WithSmallConstant(l.rows, [&](Index n) MXOP_INLINE_LAMBDA {
+#pragma GCC unroll 4
+      for (Index i = 0; i < n; ++i) {
+        constexpr int kWidth = width;
+        Vec<T> sums[kWidth];
         MXOP_UNROLL
-        for (int j = 0; j < kWidth; ++j) sums[j] -= matrix(i, k) * z.Row(k)[col + j];
+        for (int j = 0; j < kWidth; ++j) sums[j] = rows(i, col + j);
+        for (Index k = 0; k < i; ++k) {
+          MXOP_UNROLL
+          for (int j = 0; j < kWidth; ++j) sums[j] -= l(i, k) * rows(k, col + j);
+        }
+        const Vec<T> inverse_diagonal = triangle.unit ? Splat<T>(1) : 1 / l(i, i);
+        MXOP_UNROLL
+        for (int j = 0; j < kWidth; ++j) rows(i, col + j) = sums[j] * inverse_diagonal;
       }
-      MXOP_UNROLL
-      for (int j = 0; j < kWidth; ++j) z.Row(i)[col + j] = sums[j] * inverse_diagonal;
     });
-  }
+  };
+  Index col = 0;  // Eight chains of FMAs keep both of their units busy.
+  for (; col + 8 <= z.cols; col += 8) solve(std::integral_constant<int, 8>(), col);
+  InRegisterBlocks(col, z.cols, solve);
 }
 
 // Each lane has its own order, so every row of the target looks at all of the source's.
 template <class T>
 void LaneAlgebra<T>::PermuteRows(const Lanes& order, bool inversely, const Lanes& source,
                                  const Lanes& target) {
-  for (Index i = 0; i < target.rows; ++i) {
-    InRegisterBlocks(0, target.cols, [&](auto width, Index col) {
-      constexpr int kWidth = width;
-      Vec<T> row[kWidth] = {}, place{};
-      for (Index k = 0; k < source.rows; ++k, place += 1) {
-        const Mask<T> chosen =
-            inversely ? order.data[k] == static_cast<T>(i) : order.data[i] == place;
+  WithSmallConstant(target.rows, [=](Index n) MXOP_INLINE_LAMBDA {
+    InRegisterBlocks(0, target.cols, [&](auto width, Index col) MXOP_INLINE_LAMBDA {
+      for (Index i = 0; i < n; ++i) {
+        constexpr int kWidth = width;
+        Vec<T> row[kWidth] = {}, place{};
+        for (Index k = 0; k < n; ++k, place += 1) {
+          const Mask<T> chosen =
+              inversely ? order.data[k] == static_cast<T>(i) : order.data[i] == place;
+          MXOP_UNROLL
+          for (int j = 0; j < kWidth; ++j) row[j] = chosen ? source.Row(k)[col + j] : row[j];
+        }
         MXOP_UNROLL
-        for (int j = 0; j < kWidth; ++j) row[j] = chosen ? source.Row(k)[col + j] : row[j];
+        for (int j = 0; j < kWidth; ++j) target.Row(i)[col + j] = row[j];
       }
-      MXOP_UNROLL
-      for (int j = 0; j < kWidth; ++j) target.Row(i)[col + j] = row[j];
     });
-  }
+  });
 }
 
 template class LaneAlgebra<float>;

@@ -105,6 +105,13 @@ class LaneAlgebra {
   }
 };
 
+// Calls body(size), with a constant for the smallest sizes. Their loops then unroll, which would
+// otherwise cost more than their arithmetic.
+template <class Body>
+MXOP_INLINE void WithSmallConstant(Index size, const Body& body) {
+  size == 2 ? body(2) : size == 3 ? body(3) : size == 4 ? body(4) : body(size);
+}
+
 // Calls body(width, first) for pieces of [begin, end) of 4, 2 and 1. `width` is a compile-time
 // constant, so that the body can keep that many vectors in registers.
 template <class Body>

@@ -28,15 +28,19 @@ class Lu<LaneAlgebra<T>> {
   }
 
   Mask<T> Factorise(Algebra) const {
-    Algebra::Assign(order, [](Index, Index i) { return Splat<T>(i); });
     Mask<T> singular{};
-    for (Index k = 0; k < factors.rows; ++k) {
-      const Mask<T> pivot_row = FindPivot(k);
-      SwapRows(factors, k, pivot_row);
-      SwapRows(order.Transposed(), k, pivot_row);
-      singular |= factors(k, k) == 0;
-      Eliminate(k);
-    }
+    WithSmallConstant(factors.rows, [&](Index n) MXOP_INLINE_LAMBDA {
+      const Lanes a = RowMajor(factors.data, n, n), rows = RowMajor(order.data, n, 1);
+      for (Index i = 0; i < n; ++i) rows.data[i] = Splat<T>(i);
+#pragma GCC unroll 4
+      for (Index k = 0; k < n; ++k) {
+        const Mask<T> pivot_row = FindPivot(a, k);
+        SwapRows(a, k, pivot_row);
+        SwapRows(rows, k, pivot_row);
+        singular |= a(k, k) == 0;
+        Eliminate(a, k);
+      }
+    });
     return singular;
   }
 
@@ -44,11 +48,11 @@ class Lu<LaneAlgebra<T>> {
 
  private:
   // A NaN wins, so that a column of NaN and zeros is not taken for singular.
-  Mask<T> FindPivot(Index k) const {
-    Vec<T> largest = Abs(factors(k, k));
+  MXOP_INLINE static Mask<T> FindPivot(const Lanes a, Index k) {
+    Vec<T> largest = Abs(a(k, k));
     Mask<T> pivot_row = Splat<Bits<T>>(k), row = pivot_row;
-    for (Index i = k + 1; i < factors.rows; ++i) {
-      const Vec<T> size = Abs(factors(i, k));
+    for (Index i = k + 1; i < a.rows; ++i) {
+      const Vec<T> size = Abs(a(i, k));
       const Mask<T> better = (size > largest) | (size != size);
       largest = better ? size : largest;
       row += 1;
@@ -57,8 +61,8 @@ class Lu<LaneAlgebra<T>> {
     return pivot_row;
   }
 
-  static void SwapRows(const Lanes a, Index k, Mask<T> other_row) {
-    InRegisterBlocks(0, k + 1 < a.rows ? a.cols : 0, [&](auto width, Index col) {
+  MXOP_INLINE static void SwapRows(const Lanes a, Index k, Mask<T> other_row) {
+    InRegisterBlocks(0, k + 1 < a.rows ? a.cols : 0, [&](auto width, Index col) MXOP_INLINE_LAMBDA {
       constexpr int kWidth = width;
       Vec<T> old_row[kWidth], new_row[kWidth];
       MXOP_UNROLL
@@ -78,10 +82,9 @@ class Lu<LaneAlgebra<T>> {
     });
   }
 
-  void Eliminate(Index k) const {
-    const Lanes a = factors;
+  MXOP_INLINE static void Eliminate(const Lanes a, Index k) {
     for (Index i = k + 1; i < a.rows; ++i) a.Row(i)[k] /= a.Row(k)[k];
-    InRegisterBlocks(k + 1, a.cols, [&](auto width, Index col) {
+    InRegisterBlocks(k + 1, a.cols, [&](auto width, Index col) MXOP_INLINE_LAMBDA {
       constexpr int kWidth = width;
       Vec<T> pivot_row[kWidth];
       MXOP_UNROLL
@@ -130,7 +133,7 @@ class Lu<BlockAlgebra<T>> {
     const Matrix<T> rest =
         factors.Block(cols.begin, cols.begin, factors.rows - cols.begin, cols.size());
     const Matrix<T> u = rest.Block(0, left, left, right), below = rest.Rows(left, rest.rows - left);
-    algebra.Solve(rest.Block(0, 0, left, left), Triangle::UnitLower(), u);
+    algebra.Solve(rest.Block(0, 0, left, left), Triangle::UnitLower().TermByTerm(), u);
     algebra.Multiply(below.Cols(0, left), u, below.Cols(left, right),
                      Update<T>::SubtractTermByTerm());
     return FactoriseColumns(algebra, {cols.begin + left, cols.end});
