@@ -53,9 +53,6 @@ inline constexpr Index kMostColumnsInNarrowPanels = 192;
 inline constexpr Index kTreeAspect = 16;
 // LU and triangular solves halve a matrix until it is this small.
 inline constexpr Index kLargestUnhalved = 16;
-// The test for singular matrices first tries the determinant up to this size. Beyond it, that of a
-// random matrix is too small to show anything in float32.
-inline constexpr Index kLargestBoundedByDeterminant = 32;
 
 // On a GPU, matrices above this side go through blocked algorithms, and not to a team each. Up to
 // it, a square float32 QR fits into the shared memory of a V100.

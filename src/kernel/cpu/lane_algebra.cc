@@ -92,7 +92,7 @@ void LaneAlgebra<T>::Solve(const Lanes& matrix, Triangle triangle, const Lanes& 
   const Lanes rows{z.Row(first), z.rows, z.cols, sign * z.row_stride, 1};
   const auto solve = [=](auto width, Index col) MXOP_INLINE_LAMBDA {
     WithSmallConstant(l.rows, [&](Index n) MXOP_INLINE_LAMBDA {
-#pragma GCC unroll 4
+#pragma GCC unroll 6
       for (Index i = 0; i < n; ++i) {
         constexpr int kWidth = width;
         Vec<T> sums[kWidth];

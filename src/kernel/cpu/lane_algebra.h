@@ -109,7 +109,12 @@ class LaneAlgebra {
 // otherwise cost more than their arithmetic.
 template <class Body>
 MXOP_INLINE void WithSmallConstant(Index size, const Body& body) {
-  size == 2 ? body(2) : size == 3 ? body(3) : size == 4 ? body(4) : body(size);
+  size == 2   ? body(2)
+  : size == 3 ? body(3)
+  : size == 4 ? body(4)
+  : size == 5 ? body(5)
+  : size == 6 ? body(6)
+              : body(size);
 }
 
 // Calls body(width, first) for pieces of [begin, end) of 4, 2 and 1. `width` is a compile-time

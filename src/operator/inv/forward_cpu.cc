@@ -5,11 +5,9 @@
 namespace mxop::MXOP_TARGET {
 namespace {
 
-// Both compute inverse(U) inverse(L) P. `work` is as large as the factors.
-
+// Both compute inverse(U) inverse(L) P. In lanes P comes first.
 template <class T>
-void Invert(LaneAlgebra<T> algebra, const Lu<LaneAlgebra<T>>& lu, const Matrix<Vec<T>>&,
-            const Matrix<Vec<T>>& inverse, bool) {
+void Invert(LaneAlgebra<T> algebra, const Lu<LaneAlgebra<T>>& lu, const Matrix<Vec<T>>& inverse) {
   algebra.Assign(inverse, [&](Index i, Index j) {
     return lu.order.data[i] == static_cast<T>(j) ? Splat<T>(1) : Vec<T>{};
   });
@@ -17,10 +15,10 @@ void Invert(LaneAlgebra<T> algebra, const Lu<LaneAlgebra<T>>& lu, const Matrix<V
   algebra.Solve(lu.factors, Triangle::Upper(), inverse);
 }
 
-// P comes last, so that inverse(L) is a triangle, whose zeros a few slices of columns can skip.
+// In blocks P is left to PermuteColumns, so that inverse(L) is a triangle, whose zeros a few slices
+// of columns can skip.
 template <class T>
-void Invert(const BlockAlgebra<T>& algebra, const Lu<BlockAlgebra<T>>& lu, const Matrix<T>& work,
-            const Matrix<T>& inverse, bool add) {
+void Invert(const BlockAlgebra<T>& algebra, const Lu<BlockAlgebra<T>>& lu, const Matrix<T>& work) {
   const Index n = work.rows;
   const int pairs = n < 256 ? 2 : std::max(4, algebra.threads());
   const double operations = 1.0 * n * n * n / kLanes<T>;
@@ -40,9 +38,15 @@ void Invert(const BlockAlgebra<T>& algebra, const Lu<BlockAlgebra<T>>& lu, const
       }
     }
   });
+}
+
+template <class T>
+void PermuteColumns(const BlockAlgebra<T>& algebra, const Matrix<T>& work, const T* order,
+                    const Matrix<T>& inverse, bool add) {
+  const Index n = work.rows;
   algebra.Split(n, 1, 1.0 * n * n, [&](Range rows, const GemmScratch<T>&) {
     for (Index i = rows.begin; i < rows.end; ++i) {
-      const T *source = work.Row(i), *order = lu.order.data;
+      const T* source = work.Row(i);
       T* target = inverse.Row(i);
 #pragma GCC unroll 4
       for (Index j = 0; j < n; ++j) {
@@ -66,47 +70,58 @@ class Eliminator {
         lu_(arena, job.a.size(1)),
         test_(arena, job.a.size(1), job.rcond),
         a_(Algebra::Staging(arena, job.a.size(1), job.a.size(1))),
-        inverse_(Algebra::Staging(arena, job.inverts ? job.a.size(1) : 0, job.a.size(1))),
-        work_(arena.TakeMatrix<E>(job.inverts ? job.a.size(1) : 0, job.a.size(1))) {}
+        inverse_(TakeInverse(arena, job.inverts ? job.a.size(1) : 0)) {}
 
   void operator()(Range items) {
-    const FlagOf<E> singular = Factorise(items);
+    lu_.Read(algebra_, job_.a, items);
+    const DeterminantBound<E> bound(lu_.factors);
+    FlagOf<E> singular = lu_.Factorise(algebra_);
+    if (job_.inverts) Invert(algebra_, lu_, inverse_);
+    const FlagOf<E> open = !singular && !bound.Shows(lu_.factors, job_.rcond);
+    if (job_.rcond > 0 && Algebra::MayHold([&] { return open; })) {
+      singular = singular || (open && Test(items).singular);
+    }
+    const Matrix<E> result = job_.inverts ? inverse_ : lu_.factors;
     if (Algebra::MayHold([&] { return singular; })) {
-      algebra_.Assign(lu_.factors, [&](Index i, Index j) {
-        return singular ? E{} + T{NAN} : lu_.factors(i, j);
-      });
+      algebra_.Assign(result,
+                      [&](Index i, Index j) { return singular ? E{} + T{NAN} : result(i, j); });
       ForEachFlagged(singular, items,
                      [&](Index item) { first_singular = std::min(first_singular, item); });
     }
-    if (job_.inverts) {
-      return Algebra::Write(job_.result, items, inverse_, [&](const Matrix<E>& inverse, bool add) {
-        Invert(algebra_, lu_, work_, inverse, add);
-      });
-    }
-    algebra_.Put(lu_.factors, job_.result, items);
     algebra_.Put(lu_.order, job_.order, items);
+    if constexpr (kInBlocks) {
+      if (job_.inverts) {
+        return Algebra::Write(job_.result, items, {}, [&](const Matrix<T>& inverse, bool add) {
+          PermuteColumns(algebra_, inverse_, lu_.order.data, inverse, add);
+        });
+      }
+    }
+    algebra_.Put(result, job_.result, items);
   }
 
   Index first_singular = kNoIndex;
 
  private:
-  // Returns which of the items are singular.
-  FlagOf<E> Factorise(Range items) const {
-    lu_.Read(algebra_, job_.a, items);
-    const DeterminantBound<E> bound(lu_.factors);
-    const FlagOf<E> zero_pivot = lu_.Factorise(algebra_);
-    const FlagOf<E> open = !zero_pivot && !bound.Shows(lu_.factors, job_.rcond);
-    if (job_.rcond == 0 || !Algebra::MayHold([&] { return open; })) return zero_pivot;
-    const Verdict<E> verdict =
-        test_(algebra_, Algebra::Read(job_.a, items, a_), LuFactors<E>{lu_.factors, lu_.order});
-    return zero_pivot || (open && verdict.singular);
+  static constexpr bool kInBlocks = Algebra::kMatrices == 1;
+
+  static Matrix<E> TakeInverse(Arena& arena, Index n) {
+    return kInBlocks ? arena.TakeMatrix<E>(n, n) : Algebra::Staging(arena, n, n);
+  }
+
+  // In blocks, a product with the inverse takes a fraction of the time of two thin solves.
+  Verdict<E> Test(Range items) const {
+    const Matrix<E> a = Algebra::Read(job_.a, items, a_);
+    if constexpr (kInBlocks) {
+      if (job_.inverts) return test_(algebra_, a, InverseFactors<E>{inverse_, lu_.order});
+    }
+    return test_(algebra_, a, LuFactors<E>{lu_.factors, lu_.order});
   }
 
   const Job& job_;
   const Algebra algebra_;
   const Lu<Algebra> lu_;
   const SingularityTest<T, E> test_;
-  const Matrix<E> a_, inverse_, work_;
+  const Matrix<E> a_, inverse_;
 };
 
 template <class T>

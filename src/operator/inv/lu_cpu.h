@@ -32,7 +32,7 @@ class Lu<LaneAlgebra<T>> {
     WithSmallConstant(factors.rows, [&](Index n) MXOP_INLINE_LAMBDA {
       const Lanes a = RowMajor(factors.data, n, n), rows = RowMajor(order.data, n, 1);
       for (Index i = 0; i < n; ++i) rows.data[i] = Splat<T>(i);
-#pragma GCC unroll 4
+#pragma GCC unroll 6
       for (Index k = 0; k < n; ++k) {
         const Mask<T> pivot_row = FindPivot(a, k);
         SwapRows(a, k, pivot_row);

@@ -2,23 +2,27 @@
 #pragma once
 
 #include "kernel/cpu/batch.h"
-#include "kernel/switch_sizes.h"
+#include "kernel/cpu/rows.h"
 #include "operator/singular/singular.h"
 
 namespace mxop::MXOP_TARGET {
 
 // For a small matrix even one more solution is much, and its determinant is a bound. With s the
 // root mean square of the rows' lengths, the smallest singular value is above
-// s |det(A / s)| / sqrt(e), by the inequality of the means.
+// s |det(A / s)| / sqrt(e), by the inequality of the means. That settles most random matrices up to
+// 24 x 24 in float32, and larger ones that are well conditioned.
 template <class E>
 class DeterminantBound {
  public:
   explicit DeterminantBound(const Matrix<E>& a) {
-    if (a.rows > kLargestBoundedByDeterminant) return;
     E squares{};
     for (Index i = 0; i < a.rows; ++i) {
       E in_row{};
-      for (Index j = 0; j < a.cols; ++j) in_row += a.Row(i)[j] * a.Row(i)[j];
+      if constexpr (std::is_floating_point_v<E>) {
+        in_row = Dot(a.Row(i), a.Row(i), a.cols);
+      } else {
+        for (Index j = 0; j < a.cols; ++j) in_row += a.Row(i)[j] * a.Row(i)[j];
+      }
       squares += in_row;
     }
     inverse_square_ = static_cast<float>(a.rows) / squares;
@@ -37,7 +41,7 @@ class DeterminantBound {
   }
 
  private:
-  E inverse_square_{};
+  E inverse_square_;
 };
 
 // Calls body(item) for each of the items for which the flag holds.
