@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 FOUND = pkgutil.walk_packages(mxop_ext.__path__, "mxop_ext.")
 NAMES = ["mxop_ext", *(module.name for module in FOUND if "libmxop_ext" not in module.name)]
 MODULES = [n for n in NAMES if ">>>" in Path(importlib.util.find_spec(n).origin).read_text()]
-ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ALL_PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [page for page in ALL_PAGES if "```python" in page.read_text()]
 
 

@@ -29,9 +29,9 @@
 
 namespace mxop {
 
-// The defaults. In exactly singular matrices, an elimination leaves a singular value below one
-// epsilon. QR leaves up to 3 in random columns, and up to 25 in constant ones such as an intercept:
-// the roundings of a run of equal terms all go one way.
+// The defaults. In exactly singular matrices, an elimination leaves a singular value of about one
+// epsilon. QR leaves a few in random columns, and up to 23 were seen in constant ones such as an
+// intercept: the roundings of a run of equal terms all go one way.
 template <class T>
 inline constexpr T kRcondOfLu = 4 * std::numeric_limits<T>::epsilon();
 template <class T>
@@ -164,7 +164,7 @@ class SingularityTest {
   using Flag = FlagOf<E>;
   static constexpr T kEpsilon = std::numeric_limits<T>::epsilon();
   static constexpr int kVectors = 6;
-  // Sparse matrices in units from 2^-25 to 2^25 needed at most three.
+  // Enough for sparse matrices in units from 2^-25 to 2^25. Only a singular one should need all.
   static constexpr int kAttempts = 4;
 
   // Most matrices end here, at the price of one solution with two columns. The first is M times a

@@ -10,7 +10,7 @@ namespace mxop::MXOP_TARGET {
 // For a small matrix even one more solution is much, and its determinant is a bound. With s the
 // root mean square of the rows' lengths, the smallest singular value is above
 // s |det(A / s)| / sqrt(e), by the inequality of the means. That settles most random matrices up to
-// 24 x 24 in float32, and larger ones that are well conditioned.
+// 20 x 20 in float32, and larger ones that are well conditioned.
 template <class E>
 class DeterminantBound {
  public:
