@@ -159,7 +159,7 @@ def train(model: Model, args: argparse.Namespace) -> None:
                     backbone=model.backbone,
                     step=step + 1,
                     extra=json.dumps({**model.identity(), "options": options}).encode(),
-                    overwrite=args.overwrite,
+                    overwrite=args.overwrite or not args.resume,  # Then the folder was free.
                 )
 
 

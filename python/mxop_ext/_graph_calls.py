@@ -12,6 +12,7 @@ from typing import Any
 
 import mxnet as mx
 
+from ._labels import LABEL_TYPES
 from ._value_errors import (
     CAN_FAIL,
     INVERTING,
@@ -36,8 +37,9 @@ class _Checks:
     """What must be done around each run of one graph."""
 
     def __init__(self, symbol: mx.sym.Symbol) -> None:
-        #: Operators whose labels are among the inputs, with options, weight's and label's name.
-        self._before: list[tuple[str, dict[str, str], str, str]] = []
+        #: Operators whose labels are among the inputs, with the options, the names of the weight
+        #: and the labels, and the labels' casts.
+        self._before: list[tuple[str, dict[str, str], str, str, list[str]]] = []
         self._others: set[str] = set()
         text = symbol.tojson()
         if not any(f'"{operator}"' in text for operator in CAN_FAIL):
@@ -47,10 +49,9 @@ class _Checks:
             options = node.get("attrs", {})
             if node["op"] in LABELLED:
                 weight, label = (nodes[entry[0]] for entry in node["inputs"][1:3])
-                while label["op"] in _KEEP_VALUES:
-                    label = nodes[label["inputs"][0][0]]
+                label, casts = _source_of(label, nodes)
                 if label["op"] == "null" and (weight["op"] == "null" or named_classes(options)):
-                    self._before.append((node["op"], options, weight["name"], label["name"]))
+                    self._before.append((node["op"], options, weight["name"], label["name"], casts))
                     continue
             self._others.add(node["op"])
         self._others.update(node["op"] for node in _in_bodies(nodes) if _is_checked(node))
@@ -60,9 +61,9 @@ class _Checks:
 
     def before(self, inputs: Mapping[str, Any], training: bool) -> None:
         """Raises the error of a bad label among the graph's inputs."""
-        for operator, options, weight, label in self._before:
+        for operator, options, weight, label, casts in self._before:
             if reads_labels(operator, training):
-                check_labels(operator, options, inputs.get(weight), inputs.get(label))
+                check_labels(operator, options, inputs.get(weight), inputs.get(label), casts)
         if QR in self._others:
             note_checked_qr()
 
@@ -86,6 +87,17 @@ class _Checks:
 
 def _is_checked(node: Node) -> bool:
     return node["op"] in CAN_FAIL and is_on(node.get("attrs", {}), "check", True)
+
+
+def _source_of(label: Node, nodes: list[Node]) -> tuple[Node, list[str]]:
+    """Returns the node before all that only reshape or cast the labels, and those casts."""
+    casts: list[str] = []
+    while True:
+        if label["op"] in ("Cast", "cast") and label["attrs"]["dtype"] in LABEL_TYPES:
+            casts.insert(0, label["attrs"]["dtype"])
+        elif label["op"] not in _KEEP_VALUES:
+            return label, casts
+        label = nodes[label["inputs"][0][0]]
 
 
 def _in_bodies(nodes: list[Node]) -> Iterator[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
@@ -10,13 +11,13 @@ from numpy.typing import NDArray
 
 from ._batch_error import BatchError
 
-_TYPES = ("int32", "int64", "float16", "float32", "float64")
+LABEL_TYPES = ("int32", "int64", "float16", "float32", "float64")
 
 
 def require_label_type(owner: str, dtype: Any, classes: int) -> None:
     """Raises BatchError unless labels of this type can name every class."""
     dtype = np.dtype(dtype)
-    if dtype.name not in _TYPES:
+    if dtype.name not in LABEL_TYPES:
         raise BatchError(
             f"{owner}: label must have type int32, int64, float16, float32 or float64, got {dtype}"
         )
@@ -29,10 +30,19 @@ def require_label_type(owner: str, dtype: Any, classes: int) -> None:
 
 
 def read_labels(
-    owner: str, label: mx.nd.NDArray | NDArray[Any], classes: int, ignore_label: int | None
+    owner: str,
+    label: mx.nd.NDArray | NDArray[Any],
+    classes: int,
+    ignore_label: int | None,
+    casts: Sequence[str] = (),
 ) -> NDArray[Any]:
-    """Returns the labels' values, or raises BatchError. It waits for them and nothing else."""
+    """Returns the labels' values, or raises BatchError. It waits for them and nothing else.
+
+    `casts` are the types that they go through before they are used.
+    """
     values = (label if isinstance(label, np.ndarray) else label.asnumpy()).ravel()
+    for dtype in casts:
+        values = values.astype(dtype)
     require_label_type(owner, values.dtype, classes)
     wide = values.astype(np.float64)
     good = (wide >= 0) & (wide < classes) & (wide == np.floor(wide))

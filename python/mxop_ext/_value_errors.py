@@ -12,7 +12,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -29,7 +29,7 @@ INVERTING = {"mxop_inv": 1, "mxop_solve": 3, "mxop_lstsq": 4}
 CAN_FAIL = (*LABELLED, *INVERTING, QR)
 
 # The places of some arguments of MXAutogradBackwardEx.
-_VARIABLE_COUNT, _RETAIN_GRAPH, _GRADIENTS = 3, 5, 8
+_VARIABLE_COUNT, _GRADIENTS = 3, 8
 _qr_is_recorded = threading.Event()
 
 
@@ -43,7 +43,9 @@ def reads_labels(operator: str, training: bool) -> bool:
     return training or operator == LOSS
 
 
-def check_labels(operator: str, options: Mapping[str, Any], weight: Any, label: Any) -> None:
+def check_labels(
+    operator: str, options: Mapping[str, Any], weight: Any, label: Any, casts: Sequence[str] = ()
+) -> None:
     """Raises the error that one of LABELLED would. `weight` may be None if an option counts."""
     try:
         classes = named_classes(options) or weight.shape[0] / int(options.get("sub_centers", 1))
@@ -51,7 +53,7 @@ def check_labels(operator: str, options: Mapping[str, Any], weight: Any, label: 
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
         return  # The operator refuses such options and arrays at once, in its own words.
     if classes > 0 and classes % 1 == 0 and isinstance(label, (mx.nd.NDArray, np.ndarray)):
-        read_labels(operator, label, int(classes), ignore_label)
+        read_labels(operator, label, int(classes), ignore_label, casts)
 
 
 def named_classes(options: Mapping[str, Any]) -> int | None:
@@ -61,7 +63,7 @@ def named_classes(options: Mapping[str, Any]) -> int | None:
 
 
 def note_checked_qr() -> None:
-    """Has the next backward pass raise at its call, since QR fails only there."""
+    """Has backward passes raise at their call from now on: any of them may reach this QR."""
     if mx.autograd.is_recording():
         _qr_is_recorded.set()
 
@@ -82,8 +84,6 @@ def _differentiate(original: Any, *arguments: Any) -> int:
         or threading.current_thread() is not threading.main_thread()
     ):
         return status
-    if not arguments[_RETAIN_GRAPH].value:
-        _qr_is_recorded.clear()
     try:
         mx.nd.waitall()
     except mx.MXNetError:

@@ -85,6 +85,12 @@ void ComputeEigenvectorsAlone(StockCall& call) {
                 {call.NewLike(call.out[0]), call.out[1]});
 }
 
+// `sum` fails on an empty array, which the second derivative of a squared norm may give it.
+void SumEmptyArrays(StockCall& call) {
+  if (call.in[0].Size() > 0) return call.Original();
+  if (call.out[0].Size() > 0) call.Run("zeros_like", {}, call.out, call.requests, call.out);
+}
+
 // Lets a kernel write into a new array what it was asked to add, and then adds that.
 void AddThroughNewArrays(StockCall& call) {
   if (std::count(call.requests.begin(), call.requests.end(), mxnet::kAddTo) == 0) {
@@ -134,6 +140,7 @@ void RepairArrayOperators() {
   GiveProductAGradientAtZero("_np_prod", "_backward_np_prod", "_np_sum", "_backward_np_sum");
   SumMatmulOverItsBroadcastAxes();
   MendAccumulation();
+  WrapKernels("sum", SumEmptyArrays);
   WrapKernels("_npi_eigh", ComputeEigenvectorsAlone);
 }
 

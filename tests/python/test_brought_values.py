@@ -86,3 +86,10 @@ def test_l_softmax_on_arrays_refuses_a_schedule_that_it_cannot_keep(monkeypatch)
     dictated = run(beta=3)
     monkeypatch.setenv("BETA", "3")
     assert run(scale=0.5) == dictated
+
+
+@pytest.mark.parametrize("fallback", ["monotone", "linear", "none", "clip"])
+def test_degrees_among_the_rows_own_margins_give_nan(fallback):
+    m2 = modes.to_nd(np.array([0.5, 28.6, np.float32(np.pi), -28.6]))
+    [loss] = checks.evaluate(mxop_ext.margin_softmax_loss, INPUTS, m2=m2, fallback=fallback)
+    assert np.isnan(loss).tolist() == [False, True, False, True]

@@ -110,7 +110,9 @@ def test_two_writers_and_a_reader(tmp_path):
 
     def write(step):
         for _ in range(15):
-            save_checkpoint(tmp_path, heads[step], None, step=step, extra=b"%d" % step)
+            save_checkpoint(
+                tmp_path, heads[step], None, step=step, extra=b"%d" % step, overwrite=True
+            )
 
     with ThreadPoolExecutor(2) as pool:
         writers = [pool.submit(write, step) for step in range(2)]

@@ -282,3 +282,11 @@ def test_format_2_still_opens_whole():
             np.testing.assert_array_equal(array.asnumpy(), value + (0 if is_trained else copy / 2))
             if is_trained:
                 np.testing.assert_array_equal(job.state(param, copy).asnumpy(), -value)
+
+
+def test_a_job_that_starts_again_does_not_replace_a_later_step(tmp_path):
+    Job().train().save(tmp_path, step=1000)
+    with refused(tmp_path, "holds step 1000, and this save is of the earlier step 1"):
+        Job().train().save(tmp_path, step=1)
+    Job().train().save(tmp_path, step=1, overwrite=True)
+    assert files.read_manifest(tmp_path).step == 1

@@ -97,6 +97,18 @@ def test_qr_raises_at_the_call_of_the_backward_pass(flags, differentiate):
     assert_nothing_is_left()
 
 
+def test_qr_raises_also_after_another_backward_pass():
+    arrays = [modes.to_nd(a) for a in (DATA, SINGULAR)]
+    for a in arrays:
+        a.attach_grad()
+    with mx.autograd.record():
+        good, bad = (mxop_ext.qr(a)[1].sum() for a in arrays)
+    good.backward()
+    with pytest.raises(mx.MXNetError, match=MESSAGE):
+        bad.backward()
+    assert_nothing_is_left()
+
+
 class Model(mx.gluon.HybridBlock):
     def __init__(self, **options):
         super().__init__()
@@ -106,7 +118,7 @@ class Model(mx.gluon.HybridBlock):
         self.head.set_centres(WEIGHT)
 
     def hybrid_forward(self, F, data, label):
-        return self.head(self.norm(data), label.reshape((-1,)))
+        return self.head(self.norm(data), label.reshape((-1,)).astype("int32"))
 
 
 def values(block):

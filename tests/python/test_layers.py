@@ -160,3 +160,11 @@ def test_subspace_example_finds_the_principal_components():
 def test_unknown_activation_is_refused_at_once():
     with pytest.raises(ValueError, match="activation must be None or one of relu, .* got 'gelu'"):
         mxop_ext.gluon.OrthogonalDense(2, in_units=3, activation="gelu")
+
+
+def test_a_float64_input_widens_the_float32_parameters():
+    layer = OrthogonalDense(3, in_units=8, bias_initializer="ones")
+    layer.initialize()
+    got = layer(mx.nd.ones((2, 8), dtype="float64")).asnumpy()
+    wanted = layer.orthonormal_weight().asnumpy().astype("float64").sum(axis=1) + 1
+    np.testing.assert_allclose(got, [wanted] * 2, rtol=1e-12)

@@ -352,3 +352,8 @@ def test_a_transposed_convolution_that_mxnet_gets_wrong_is_refused():
     assert spread("float32") == [1, 0, 4, 0, 4]
     with pytest.raises(mx.MXNetError, match="stride with a dilation rightly only in float32"):
         spread("float64")
+
+
+@mx.util.use_np_shape
+def test_the_sum_of_nothing_is_zero():
+    assert mx.nd.sum(mx.nd.zeros((2, 0)), axis=1).asnumpy().tolist() == [0, 0]

@@ -62,19 +62,19 @@ def require_equal_ranks(of_ranks: Sequence[Mapping[str, int]]) -> None:
         )
 
 
-def require_no_less(folder: Path, job: Job, extra: bytes) -> None:
+def require_no_less(folder: Path, job: Job, step: int, extra: bytes) -> None:
     """Raises if the folder's checkpoint has a part that a save of the job would leave out."""
     try:
         last = files.read_manifest(folder)
     except CheckpointError:  # There is none, or one that a save sets aside with its files.
         return
-    if part := next(_left_out(last, job, extra), None):
+    if part := next(_left_out(last, job, step, extra), None):
         raise CheckpointError(
             f"{folder} holds {part}. Save to another folder, or pass overwrite=True to give that up"
         )
 
 
-def _left_out(last: Manifest, job: Job, extra: bytes) -> Iterator[str]:
+def _left_out(last: Manifest, job: Job, step: int, extra: bytes) -> Iterator[str]:
     def loses_state(param: mx.gluon.Parameter, counters: dict[str, Any] | None) -> bool:
         is_frozen = param.grad_req == "null"
         return has_stepped(counters) and not is_frozen and job.state_of(param) is None
@@ -97,6 +97,8 @@ def _left_out(last: Manifest, job: Job, extra: bytes) -> Iterator[str]:
         yield f"the optimiser's state of {listed(names)}, and this save has no trainer for that"
     if last.extra_bytes and not extra:
         yield f"{last.extra_bytes} bytes of extra=, and this save has none"
+    if step < last.step:  # As when a job starts again and forgets to load.
+        yield f"step {last.step}, and this save is of the earlier step {step}"
 
 
 def _pieces(array: mx.nd.NDArray, is_large: bool) -> Iterable[NDArray[Any]]:

@@ -55,7 +55,8 @@ def save_checkpoint(
         backbone: Also saves this block, and any other parameter that a trainer has.
         step: Any count of progress.
         extra: Stored with the rest, such as the run's settings. Only rank 0's counts.
-        overwrite: Lets the save leave out what the folder's checkpoint holds, such as a backbone.
+        overwrite: Lets the save leave out what the folder's checkpoint holds, such as a backbone,
+            or go back to an earlier step.
         comm: The mpi4py communicator whose ranks each have an equal copy of the head. Rank 0 saves
             its copy. By default the process acts alone. A head with ``comm`` uses its own.
         timeout: How many seconds to wait for another rank, and half as many for another job that
@@ -115,7 +116,7 @@ def save_checkpoint(
                 # The other ranks must hear of a refusal before they give up on this one.
                 begun.mine = lock.enter_context(new_save(path, exchange.timeout / 2))
                 if not overwrite:
-                    guards.require_no_less(path, job, extra)
+                    guards.require_no_less(path, job, step, extra)
                 _warn_of_other_trainers(job)
         with stage(exchange, "writing shards") as written:
             written.mine = centres.write(path, begun.all[0], exchange.rank)

@@ -118,11 +118,16 @@ class OrthogonalDense(mx.gluon.HybridBlock):
 
     def hybrid_forward(self, F: Any, x: Array, weight: Array, bias: Array | None = None) -> Array:
         """Returns ``activation(x @ orthonormal_weight().T + bias)``."""
-        rows = F.flatten(x.as_nd_ndarray()) if self._flatten else x.as_nd_ndarray()
+        rows = x.as_nd_ndarray()
+        if self._flatten and not (isinstance(rows, mx.nd.NDArray) and rows.ndim == 2):
+            rows = F.flatten(rows)
         y = matmul(rows, self._orthonormalise(weight.as_nd_ndarray()), transb=True)
-        if bias is not None:
-            y = F.broadcast_add(y, bias.as_nd_ndarray())
-        if self._activation is not None:
+        if bias is not None:  # As a product, it takes the wider of its own type and y's.
+            ones = F.ones_like(F.slice_axis(F.BlockGrad(y), axis=-1, begin=0, end=1))
+            y = F.elemwise_add(y, matmul(ones, F.expand_dims(bias.as_nd_ndarray(), axis=0)))
+        if self._activation in ("relu", "sigmoid", "tanh"):
+            y = getattr(F, self._activation)(y)
+        elif self._activation is not None:
             y = F.Activation(y, act_type=self._activation)
         return y.as_np_ndarray() if is_numpy(x) else y
 

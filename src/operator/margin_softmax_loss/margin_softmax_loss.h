@@ -105,6 +105,9 @@ struct SampleMargins {
 
   MXOP_SHARED void PutInto(RowSummary& row, Index n, const MarginSoftmaxOptions& options) const {
     row.m2 = options.m2 + (options.use_sample_m2 ? m2.dptr_[n] : 0);
+    // No angle in radians, but an error would have to wait for the array. float32's pi is the
+    // larger.
+    if (std::fabs(row.m2) > static_cast<float>(kPi)) row.m2 = NAN;
     row.m3 = options.m3 + (options.use_sample_m3 ? m3.dptr_[n] : 0);
   }
 };

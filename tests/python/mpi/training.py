@@ -433,8 +433,8 @@ def check_one_ranks_bad_call_raises_on_all():
         sharded(problem(1, classes=2050)[1])(good[0], good[1].astype("float16"))
     with raises(ValueError, f"data's type must be the same...; 'float32' on rank {LAST}"):
         head(good[0].astype("float32") if RANK == LAST else good[0], good[1])
-    with raises(RankError, f"MXNetError on rank {LAST}: ...mxop_inv"):
-        head(mx.nd.dot(mxop_ext.inv(to_nd(np.eye(2) * (RANK != LAST))), good[0]), good[1])
+    with raises(RankError, f"MXNetError on rank {LAST}: ...non-convertible"):
+        head(mx.nd.dot(mx.nd.linalg.inverse(to_nd(np.eye(2) * (RANK != LAST))), good[0]), good[1])
     scope = mx.autograd.record if RANK == LAST else mx.autograd.train_mode
     with raises(ValueError, "autograd.is_recording() must be the same on all ranks"), scope():
         head(*good)
