@@ -95,9 +95,13 @@ def test_an_outputs_gradient_on_another_gpu_is_refused():
     matrix.attach_grad()
     with mx.autograd.record():
         squares = mxop_ext.batch_l2_norm_squared(matrix)
-    squares.backward(mx.nd.zeros(3, GPUS[1]))
-    with pytest.raises(mx.MXNetError, match=r"output_grad must be on .* gpu\(0\), got gpu\(1\)"):
+
+    def differentiate():  # After a QR, the backward pass itself waits.
+        squares.backward(mx.nd.zeros(3, GPUS[1]))
         matrix.grad.wait_to_read()
+
+    with pytest.raises(mx.MXNetError, match=r"output_grad must be on .* gpu\(0\), got gpu\(1\)"):
+        differentiate()
 
 
 def test_mxnet_itself_refuses_inputs_on_the_cpu_and_a_gpu():
