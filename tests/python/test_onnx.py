@@ -407,6 +407,7 @@ def test_the_operator_set_before_for_an_onnx_that_has_no_later(exported, monkeyp
         (mx.sym.topk(X, ret_typ="mask", name="n"), "float32", "topk named 'n' .* ret_typ=mask"),
         (mx.sym.Dropout(X, mode="always", name="n"), "float32", "Dropout named 'n' .* mode"),
         (mx.sym.sin(X, name="n"), "int32", "sin named 'n' to ONNX, with inputs of int32"),
+        (mx.sym.SoftmaxOutput(mx.sym.stack(X, X)), "float32", "SoftmaxOutput .*preserve_shape"),
         (mx.sym.LayerNorm(X, W, W, output_mean_var=True)[1], "float32", "LayerNorm .* output 1"),
     ],
 )

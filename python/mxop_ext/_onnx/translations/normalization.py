@@ -79,6 +79,12 @@ def _softmax_output(node: Node) -> str:
         return _softmax_along(node, node.inputs[0], 1)
     if node.options["preserve_shape"]:
         return _softmax_along(node, node.inputs[0], -1)
+    shape = node.shapes[0]
+    if node.dtype == "float32" and shape[-1] > 1 and any(size > 1 for size in shape[1:-1]):
+        raise NotImplementedError(
+            "MXNet's CPU takes only the last axis here, and its GPU all but the first. Pass "
+            "preserve_shape=True for the one, or flatten the data for the other"
+        )
     flat = node.add("Softmax", node.add("Flatten", node.inputs[0]), axis=1)
     return flat if node.ranks[0] == 2 else node.reshape(flat, node.add("Shape", node.inputs[0]))
 
