@@ -40,14 +40,17 @@ def read_labels(
 
     `casts` are the types that they go through before they are used.
     """
-    values = (label if isinstance(label, np.ndarray) else label.asnumpy()).ravel()
-    for dtype in casts:
-        values = values.astype(dtype)
-    require_label_type(owner, values.dtype, classes)
-    wide = values.astype(np.float64)
-    good = (wide >= 0) & (wide < classes) & (wide == np.floor(wide))
-    if ignore_label is not None:
-        good |= wide == ignore_label
+    try:
+        values = (label if isinstance(label, np.ndarray) else label.asnumpy()).ravel()
+        for dtype in casts:
+            values = values.astype(dtype)
+        require_label_type(owner, values.dtype, classes)
+        wide = values.astype(np.float64)
+        good = (wide >= 0) & (wide < classes) & (wide == np.floor(wide))
+        if ignore_label is not None:
+            good |= wide == ignore_label
+    except MemoryError:  # As the operator would report it.
+        raise mx.MXNetError(f"{owner}: the process is out of memory") from None
     if not good.all():
         row = int(good.argmin())
         ignored = "" if ignore_label is None else f" or ignore_label ({ignore_label})"
