@@ -17,13 +17,13 @@ target_precompile_headers(mxop_definitions PRIVATE ${MXOP_COMMON_HEADERS})
 
 function(mxop_add_operator name)
   set(folder "${PROJECT_SOURCE_DIR}/src/operator/${name}")
-  file(GLOB definitions CONFIGURE_DEPENDS "${folder}/*_op.cc")
+  file(GLOB_RECURSE definitions CONFIGURE_DEPENDS "${folder}/*_op.cc")
   if(NOT definitions)
     message(FATAL_ERROR "${folder} must hold ${name}_op.cc")
   endif()
-  file(GLOB graph_sources CONFIGURE_DEPENDS "${folder}/*_graph.cc")
-  file(GLOB cpu_sources CONFIGURE_DEPENDS "${folder}/*_cpu.cc")
-  file(GLOB cuda_sources CONFIGURE_DEPENDS "${folder}/*.cu")
+  file(GLOB_RECURSE graph_sources CONFIGURE_DEPENDS "${folder}/*_graph.cc")
+  file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS "${folder}/*_cpu.cc")
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS "${folder}/*.cu")
 
   # An operator without CUDA kernels may use the bridge, and the standalone host has no use for it.
   if(cuda_sources)

@@ -1,6 +1,6 @@
 #include "operator/margin_softmax_loss/cosine_grads_cpu.h"
-#include "operator/margin_softmax_loss/listed_backward_cpu.h"
 #include "operator/margin_softmax_loss/row_grads_cpu.h"
+#include "operator/margin_softmax_loss/sampled_gradient/listed_backward_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 namespace {

@@ -1,4 +1,4 @@
-#include "operator/margin_softmax_loss/lister_cpu.h"
+#include "operator/margin_softmax_loss/sampled_gradient/lister_cpu.h"
 #include "operator/margin_softmax_loss/tally_cpu.h"
 #include "operator/margin_softmax_loss/target_angle_cpu.h"
 

@@ -14,7 +14,7 @@ inline constexpr Index kKeptCosineBytes = 192 << 20;
 // A centre's cosines fill whole vectors on every device.
 inline Index PaddedBatch(Index batch) { return RoundUp(batch, 16); }
 
-// The limits and the overhead of pair_list_cpu.h.
+// The limits and the overhead of sampled_gradient/pair_list_cpu.h.
 inline constexpr Index kMostListedRows = 1 << 24, kMostListWords = 1 << 30;
 inline constexpr Index kWordsPerRun = 2, kLeastCentresInRun = 48;
 inline constexpr std::uint32_t kMostCentresInRun = 256;

@@ -35,8 +35,8 @@
 #include "kernel/labels.h"
 #include "kernel/stored_rows.h"
 #include "kernel/workspace.h"
-#include "operator/margin_softmax_loss/draws.h"
 #include "operator/margin_softmax_loss/kept_memory.h"
+#include "operator/margin_softmax_loss/sampled_gradient/draws.h"
 
 namespace mxop {
 

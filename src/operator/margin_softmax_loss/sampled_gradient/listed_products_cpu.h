@@ -5,7 +5,7 @@
 #pragma once
 
 #include "operator/margin_softmax_loss/cosine_grads_cpu.h"
-#include "operator/margin_softmax_loss/sieve_cpu.h"
+#include "operator/margin_softmax_loss/sampled_gradient/sieve_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 

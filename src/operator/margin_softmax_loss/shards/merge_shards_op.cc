@@ -1,5 +1,5 @@
-#include "operator/margin_softmax_loss/merge_shards.h"
 #include "operator/margin_softmax_loss/options_op.h"
+#include "operator/margin_softmax_loss/shards/merge_shards.h"
 
 namespace mxop {
 namespace {

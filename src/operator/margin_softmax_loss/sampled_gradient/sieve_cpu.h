@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernel/cpu/select.h"
-#include "operator/margin_softmax_loss/pair_list_cpu.h"
+#include "operator/margin_softmax_loss/sampled_gradient/pair_list_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 

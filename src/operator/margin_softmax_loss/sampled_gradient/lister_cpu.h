@@ -10,8 +10,8 @@
 #include <atomic>
 #include <optional>
 
-#include "operator/margin_softmax_loss/pair_list_cpu.h"
-#include "operator/margin_softmax_loss/sieve_cpu.h"
+#include "operator/margin_softmax_loss/sampled_gradient/pair_list_cpu.h"
+#include "operator/margin_softmax_loss/sampled_gradient/sieve_cpu.h"
 #include "operator/margin_softmax_loss/tally_cpu.h"
 
 namespace mxop::MXOP_TARGET {

@@ -1,8 +1,8 @@
 // The CPU's backward pass from a list of pairs: how the threads walk over the centres.
 #pragma once
 
-#include "operator/margin_softmax_loss/listed_products_cpu.h"
 #include "operator/margin_softmax_loss/row_grads_cpu.h"
+#include "operator/margin_softmax_loss/sampled_gradient/listed_products_cpu.h"
 
 namespace mxop::MXOP_TARGET {
 

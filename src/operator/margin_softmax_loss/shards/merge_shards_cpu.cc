@@ -1,5 +1,5 @@
 #include "kernel/cpu/target.h"
-#include "operator/margin_softmax_loss/merge_shards.h"
+#include "operator/margin_softmax_loss/shards/merge_shards.h"
 
 namespace mxop::MXOP_TARGET {
 namespace {
