@@ -11,16 +11,19 @@ Example:
     42.047
 """
 
-from . import _library, data, distributed, gluon
-from ._checkpoint.load import Checkpoint, load_checkpoint
-from ._checkpoint.save import save_checkpoint
-from ._library import RuntimeInfo, library_path, runtime_info
-from ._mpi.errors import CheckpointError
-from ._onnx.patch import patch_onnx
-from .clipping import clip_global_norm
-from .linalg import batch_l2_norm_squared, inv, lstsq, matmul, patch_np_linalg, qr, solve
-from .margin import am_softmax, l_softmax, margin_softmax_loss
-from .second_order import patch_second_order
+from ._mxnet import library as _library  # First: it checks that MXNet can be imported.
+
+# isort: split
+from . import gluon, data, distributed  # isort: skip
+from ._mxnet.library import RuntimeInfo, library_path, runtime_info
+from ._mxnet.onnx.patch import patch_onnx
+from ._mxnet.second_order import patch_second_order
+from .errors import CheckpointError
+from .ops.linalg import batch_l2_norm_squared, inv, lstsq, matmul, patch_np_linalg, qr, solve
+from .ops.margin import am_softmax, l_softmax, margin_softmax_loss
+from .training.checkpoint.load import Checkpoint, load_checkpoint
+from .training.checkpoint.save import save_checkpoint
+from .training.clipping import clip_global_norm
 
 _library.load()
 patch_onnx()

@@ -9,8 +9,8 @@ import sys
 import mxnet as mx
 import numpy as np
 
-from . import _library
 from ._known_values import KNOWN_VALUES
+from ._mxnet import library as _library
 
 
 def _check_operators(device: mx.Context) -> int:

@@ -9,8 +9,8 @@ from typing import Any, Callable
 import mxnet as mx
 import numpy as np
 
-from .linalg import batch_l2_norm_squared, inv, lstsq, matmul, qr, solve
-from .margin import am_softmax, l_softmax, margin_softmax_loss
+from .ops.linalg import batch_l2_norm_squared, inv, lstsq, matmul, qr, solve
+from .ops.margin import am_softmax, l_softmax, margin_softmax_loss
 
 
 @dataclass(frozen=True)

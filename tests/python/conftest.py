@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import mxop_ext
-from mxop_ext import _value_errors
+from mxop_ext._mxnet import value_errors
 
 # Otherwise AmSoftmax and LSoftmax may multiply in TF32 on a GPU, as MXNet's own layers do.
 os.environ.setdefault("MXNET_CUDA_ALLOW_TENSOR_CORE", "0")
@@ -47,7 +47,7 @@ def pytest_report_header():
 @pytest.fixture(autouse=True)
 def _seeded_and_settled():
     mx.random.seed(0)
-    _value_errors._qr_is_recorded.clear()  # Where an error appears must not depend on other tests.
+    value_errors._qr_is_recorded.clear()  # Where an error appears must not depend on other tests.
     with _device():
         yield
     mx.nd.waitall()  # An error that a test left in the engine is that test's.

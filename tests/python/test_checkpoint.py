@@ -11,7 +11,7 @@ import pytest
 
 import mxop_ext
 from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
-from mxop_ext._checkpoint import files
+from mxop_ext.training.checkpoint import files
 
 CLASSES, DIM = 7, 3
 # Written by two ranks, and never to be written again: later releases must go on opening it.

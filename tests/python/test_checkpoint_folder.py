@@ -14,8 +14,8 @@ import pytest
 
 from mpi.launch import HERE, run
 from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
-from mxop_ext._checkpoint import files
-from mxop_ext._checkpoint.folder import LOCK, new_save
+from mxop_ext.training.checkpoint import files
+from mxop_ext.training.checkpoint.folder import LOCK, new_save
 from test_checkpoint import FORMAT_1
 
 

@@ -13,7 +13,7 @@ from mxnet import lr_scheduler as schedules
 from mxnet.gluon import nn
 
 from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
-from mxop_ext._checkpoint import files
+from mxop_ext.training.checkpoint import files
 
 pytestmark = pytest.mark.filterwarnings("error:load_checkpoint", "ignore:.* has another trainer")
 

@@ -13,7 +13,7 @@ import modes
 import mxop_ext
 import registry
 from contract_cases import each, each_dtype, each_mode, each_record, first_example
-from mxop_ext._invoke import operator_function
+from mxop_ext._mxnet.operators import operator_function
 from records import RECORDS
 from test_contract_unusual import WITHOUT_RECORD
 
@@ -32,7 +32,7 @@ def test_every_registered_operator_has_a_record():
     forward = [name for name in registry.operators() if not name.startswith("_backward_")]
     assert forward == sorted({r.operator for r in RECORDS} | set(WITHOUT_RECORD))
     public = sorted({r.operator for r in RECORDS if r.function_name})
-    assert mxop_ext._library.registered_operators() == public
+    assert mxop_ext._mxnet.library.registered_operators() == public
 
 
 @pytest.mark.kernel

@@ -11,7 +11,7 @@ import pytest
 import checks
 import modes
 import mxop_ext
-from mxop_ext._invoke import invoke, operator_function
+from mxop_ext._mxnet.operators import invoke, operator_function
 
 pytestmark = pytest.mark.contract
 

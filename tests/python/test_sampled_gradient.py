@@ -260,7 +260,7 @@ def test_memory_does_not_grow_with_the_classes():
 
     def kept_bytes(classes):
         arrays = {"data": (512, 512), "weight": (classes, 512), "label": (512,), "seed": (1,)}
-        shard = mxop_ext._invoke.operator_function("_mxop_shard", mx.sym.Symbol)
+        shard = mxop_ext._mxnet.operators.operator_function("_mxop_shard", mx.sym.Symbol)
         symbol = shard(**{name: mx.sym.var(name) for name in arrays}, gradient_samples=4096)
         return 4 * sum(map(np.prod, symbol.infer_shape(**arrays)[1]))
 

@@ -23,7 +23,7 @@ import numpy as np
 
 import modes
 import registry
-from mxop_ext._invoke import operator_function
+from mxop_ext._mxnet.operators import operator_function
 from records import RECORDS
 
 from .workload import examples, memory_cap, outcome

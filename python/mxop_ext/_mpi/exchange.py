@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._batch_error import BatchError
-from .errors import CheckpointError, RankError
+from ..errors import CheckpointError, RankError
 from .link import MAIN_TAG, Link, link_for, name_ranks
 
 _NOTE_BYTES = 8192

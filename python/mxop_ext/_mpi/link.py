@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import mxnet as mx
 
-from .errors import RankError
+from ..errors import RankError
 
 DEFAULT_TIMEOUT = 1800.0
 

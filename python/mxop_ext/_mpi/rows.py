@@ -14,8 +14,8 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from . import autograd
-from .errors import RankError
+from .._mxnet import autograd
+from ..errors import RankError
 from .exchange import Exchange
 
 NumpyArray = np.ndarray[Any, Any]

@@ -12,7 +12,7 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ..gluon._checks import require_size
+from .._checks import require_size
 from ._images import checked_size, decode, to_mxnet
 from .errors import DamageError, DataError, skipping
 

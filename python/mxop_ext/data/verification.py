@@ -12,8 +12,8 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..gluon._arrays import without_bfloat16
-from ..gluon._checks import require_size
+from .._checks import require_size
+from ..ops.arrays import without_bfloat16
 from ._images import checked_size, decode, to_mxnet
 from ._pair_file import read_pairs
 from .errors import DamageError, DataError

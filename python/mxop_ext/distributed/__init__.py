@@ -3,10 +3,10 @@
 MPI is started when it is first needed, so importing this package does not need mpi4py.
 """
 
+from ..training.replicas import broadcast_parameters, sum_gradients
 from .checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from .errors import CheckpointError, RankError
 from .head import ShardedMarginSoftmax
-from .replicas import broadcast_parameters, sum_gradients
 
 __all__ = [
     "Checkpoint",

@@ -1,5 +1,5 @@
 """The errors of this package."""
 
-from .._mpi.errors import CheckpointError, RankError
+from ..errors import CheckpointError, RankError
 
 __all__ = ["CheckpointError", "RankError"]

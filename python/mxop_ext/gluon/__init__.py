@@ -1,15 +1,15 @@
 """Gluon blocks built on the plugin's operators."""
 
-from .class_margins import ClassMarginFace, margins_from_counts
-from .curricular_face import CurricularFace
-from .elastic_face import ElasticFace
-from .heads import AmSoftmax, ArcFace, CosFace, MarginSoftmaxLoss, SphereFace
+from ..training.trainer import Trainer
 from .layers import OrthogonalDense
-from .margins import Batch, Margin, Terms
+from .margins.ada_face import AdaFace, MagFace
+from .margins.base import Batch, Margin, Terms
+from .margins.class_margins import ClassMarginFace, margins_from_counts
+from .margins.curricular_face import CurricularFace
+from .margins.elastic_face import ElasticFace
+from .margins.fixed import AmSoftmax, ArcFace, CosFace, MarginSoftmaxLoss, SphereFace
+from .margins.sub_center import SubCenterArcFace
 from .partial_fc import PartialFC
-from .quality_heads import AdaFace, MagFace
-from .sub_center import SubCenterArcFace
-from .trainer import Trainer
 
 __all__ = [
     "AdaFace",

@@ -13,8 +13,8 @@ from typing import Any
 
 import mxnet as mx
 
-from ._arrays import squares_of_rows, stored_values
-from ._parameters import makes_own_store, ranks_among
+from .._mxnet.parameters import makes_own_store, ranks_among
+from ..ops.arrays import squares_of_rows, stored_values
 
 
 def loss_scaler_of(trainer: mx.gluon.Trainer | None) -> Any:

@@ -8,8 +8,8 @@ import mxnet as mx
 import numpy as np
 
 from .._batch_error import BatchError
-from .._invoke import Array
-from ._arrays import loss_type
+from .._mxnet.operators import Array
+from ..ops.arrays import loss_type
 
 
 def apply_sample_weight(F: Any, loss: Array, sample_weight: Array | None, dtype: str) -> Array:

@@ -12,23 +12,23 @@ import mxnet as mx
 import numpy as np
 
 from .._batch_error import BatchError
-from .._invoke import Array, invoke, kind_of
-from .._labels import read_labels
+from .._checks import require_size
 from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
-from ..margin import Fallback, MarginGradient, Precision, Reduction, margin_softmax_loss
-from . import _over_shards
-from ._arrays import loss_type, of_kind, scaled_cosines, total
-from ._centres import Centres
-from ._checks import require_size
-from ._loss_list import JointBackward
+from .._mxnet.labels import read_labels
+from .._mxnet.operators import Array, invoke, kind_of
+from .._mxnet.parameter_files import ClassRange, ShardParameters
+from .._mxnet.parameters import adopt
+from ..ops.arrays import loss_type, of_kind, scaled_cosines, total
+from ..ops.margin import Fallback, MarginGradient, Precision, Reduction, margin_softmax_loss
 from ._loss_scale import take_over_overflow_test
-from ._parameters import adopt
 from ._parents import cached_parent
 from ._sample_weight import apply_sample_weight, check_sample_weight
-from ._shard_files import ClassRange, ShardParameters
-from ._whole_batch import WholeBatch
-from .margins import (
+from .centres import split as _over_shards
+from .centres.layout import Centres
+from .centres.passes import JointBackward
+from .centres.whole_batch import WholeBatch
+from .margins.base import (
     NEUTRAL,
     Batch,
     FixedMargin,

@@ -6,9 +6,9 @@ from typing import Any
 
 import mxnet as mx
 
-from .._invoke import Array, is_numpy
-from ..linalg import matmul, qr
-from ._checks import require_size
+from .._checks import require_size
+from .._mxnet.operators import Array, is_numpy
+from ..ops.linalg import matmul, qr
 
 _ACTIVATIONS = ("relu", "sigmoid", "tanh", "softrelu", "softsign")
 

@@ -12,7 +12,6 @@ from mpi4py import MPI
 
 from mpi.common import DIM, LAST, RANK, SIZE, WORLD, own_centres, problem, raises, sharded, to_nd
 from mxop_ext import gluon
-from mxop_ext._checkpoint import files
 from mxop_ext.distributed import (
     CheckpointError,
     broadcast_parameters,
@@ -20,6 +19,7 @@ from mxop_ext.distributed import (
     save_checkpoint,
     sum_gradients,
 )
+from mxop_ext.training.checkpoint import files
 
 CLASSES = 23
 OPTIMIZERS = {"sgd": {"momentum": 0.9}, "adam": {}}

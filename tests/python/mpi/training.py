@@ -28,7 +28,7 @@ from mpi.common import (
 )
 from mpi.launch import PATIENCE
 from mpi.traffic import NOTES_PER_PEER, SUMMARY, CountingComm
-from mxop_ext._mpi import autograd
+from mxop_ext._mxnet import autograd
 from mxop_ext.distributed import (
     RankError,
     ShardedMarginSoftmax,
@@ -36,7 +36,7 @@ from mxop_ext.distributed import (
     replicas,
     sum_gradients,
 )
-from mxop_ext.gluon import _over_shards
+from mxop_ext.gluon.centres import split as _over_shards
 from records.margin_softmax_loss import RECORD, reference, reference_gradients, to_bfloat16
 
 COUNTS = [4, 1, 3][:SIZE]

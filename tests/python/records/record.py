@@ -79,7 +79,9 @@ class Record:
 
         def internal(*inputs, name=None, **options):
             named = dict(zip(self.input_names, itertools.chain(*self.split(inputs))))
-            results = mxop_ext._invoke.invoke(self.operator, named, name, **options, **self.flags)
+            results = mxop_ext._mxnet.operators.invoke(
+                self.operator, named, name, **options, **self.flags
+            )
             return [results[place] for place in self.outputs] if self.outputs else results
 
         return public if self.function_name else internal

@@ -1,0 +1,49 @@
+"""Sends the calls of MXNet's ONNX exporter to the mended one, which is imported on first use."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import mxnet as mx
+
+
+@functools.cache
+def patch_onnx() -> None:
+    """Mends ``mx.onnx.export_model``. ``import mxop_ext`` calls this, and later calls do nothing.
+
+    The exporter gains ``matmul``, ``batch_l2_norm_squared``, ``AmSoftmax`` and ``LSoftmax`` at
+    inference, the heads' ``logits``, and more of MXNet's own operators and options. What it cannot
+    translate rightly raises ``NotImplementedError``, with the operator's name.
+
+    Example:
+        >>> import tempfile, onnx
+        >>> lengths = mxop_ext.batch_l2_norm_squared(mx.sym.var("x"))
+        >>> with tempfile.NamedTemporaryFile() as file:
+        ...     path = mx.onnx.export_model(lengths, {}, [(2, 3)], onnx_file_path=file.name)
+        ...     print([node.op_type for node in onnx.load(path).graph.node])
+        ['Flatten', 'ReduceSumSquare']
+    """
+    if mx.__version__.startswith("1.9."):  # Other versions have other exporters.
+        module = mx.onnx.mx2onnx._export_model
+        for function, forward in (
+            (module.export_model, _export_model),
+            (module.get_operator_support, _get_operator_support),
+        ):
+            # The function keeps its identity, since other modules may have imported it already.
+            function.__signature__ = inspect.signature(function)
+            function.__code__, function.__defaults__ = forward.__code__, None
+
+
+# These two run with the globals of MXNet's module, so their imports are absolute.
+def _export_model(*arguments: Any, **options: Any) -> str:
+    from mxop_ext._mxnet.onnx.export import export_model
+
+    return export_model(*arguments, **options)
+
+
+def _get_operator_support(*arguments: Any, **options: Any) -> list[str]:
+    from mxop_ext._mxnet.onnx.export import get_operator_support
+
+    return get_operator_support(*arguments, **options)

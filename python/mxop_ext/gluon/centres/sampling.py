@@ -1,0 +1,78 @@
+"""Partial FC's parts: a sample of the classes, and a row-sparse gradient for their centres."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..._mxnet.operators import operator_function
+
+
+def sample_size(num_classes: int, sample_rate: float) -> int:
+    """Returns the ceiling of their product, for the rate as it is written: 0.07 of 100 is 7."""
+    return math.ceil(Fraction(str(sample_rate)) * num_classes)
+
+
+def select_classes(
+    label: NDArray,
+    classes: range,
+    *,
+    total_classes: int,
+    sample_rate: float,
+    sub_centers: int,
+    ignore_label: int,
+) -> tuple[NDArray, NDArray]:
+    """Chooses the labels' own among `classes`, and others at random up to `sample_rate` of them.
+
+    Returns, on the CPU, their rows in ascending order and each label's place among them. That is -1
+    for an ignored row, and their number for any other class. At rate 1 no number is drawn.
+    The labels must have been checked.
+    """
+    count = sample_size(len(classes), sample_rate)
+    with mx.autograd.pause(), mx.cpu():
+        if sample_rate < 1:
+            seed = mx.nd.random.randint(0, 2**53, shape=1, dtype="int64")
+        else:
+            seed = mx.nd.zeros(1, dtype="int64")
+        rows, places = operator_function("_mxop_select_classes", NDArray)(
+            label.as_in_context(mx.cpu()),
+            seed,
+            total_classes=total_classes,
+            first_class=classes.start,
+            num_classes=len(classes),
+            count=count,
+            sub_centers=sub_centers,
+            ignore_label=ignore_label,
+        )
+        if len(rows) > count * sub_centers:  # Only then does the size depend on the labels.
+            rows = mx.nd.contrib.boolean_mask(rows, rows >= 0)
+    return rows, places
+
+
+def gather(weight: mx.sym.Symbol, rows: mx.sym.Symbol, like: NDArray) -> mx.sym.Symbol:
+    """Returns the rows of a weight like the given one. That weight's gradient is row-sparse."""
+    height, width = like.shape
+    return operator_function("Embedding", mx.sym.Symbol)(
+        rows, weight, input_dim=height, output_dim=width, dtype=like.dtype, sparse_grad=True
+    )
+
+
+def adds_to_sparse_gradient(weight: mx.gluon.Parameter) -> bool:
+    """Returns whether a call now must go through :func:`accumulating`."""
+    sparse = weight._grad_stype == "row_sparse"
+    return sparse and weight.grad_req == "add" and bool(mx.autograd.is_recording())
+
+
+def accumulating(weight: mx.gluon.Parameter, context: mx.Context) -> NDArray:
+    """Returns the weight's data, such that a gradient is added to its row-sparse one.
+
+    src/operator/select_classes/accumulate_op.cc explains how.
+    """
+    data, grad = weight.data(context).as_nd_ndarray(), weight.grad(context)
+    leaf = data.detach()
+    mx.autograd.mark_variables([leaf], [grad.detach()], "write")
+    data._fresh_grad = True  # The backward pass tells only the leaf, but a Trainer asks the weight.
+    return operator_function("_mxop_accumulate", NDArray)(leaf, grad.detach(), out=data.detach())

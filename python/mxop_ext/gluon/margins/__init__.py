@@ -1,0 +1,1 @@
+"""What a margin is, and one file for each paper with its margin and its head."""

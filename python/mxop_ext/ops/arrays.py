@@ -1,0 +1,99 @@
+"""Types, kinds and lengths of arrays, as the heads need them.
+
+`F` is ``mx.nd`` or ``mx.sym``, and the arrays beside it are of the legacy kinds.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import mxnet as mx
+import numpy as np
+from mxnet.base import _LIB, check_call
+
+from .._mxnet.operators import Array, is_numpy, operator_function
+from .linalg import batch_l2_norm_squared
+
+# As in the loss, a shorter row has no direction.
+_SHORTEST = {"float32": 1e-30, "float64": 1e-290}
+
+
+def loss_type(dtype: Any) -> str:
+    """Returns the type of the loss, for data or a weight of the given type."""
+    return "float64" if np.dtype(dtype) == np.float64 else "float32"
+
+
+def without_bfloat16(array: mx.nd.NDArray) -> mx.nd.NDArray:
+    """Widens bfloat16, which NumPy would take for integers and few operators know."""
+    if np.dtype(array.dtype).names != ("bfloat16",):
+        return array
+    return mx.nd.amp_cast(array.as_nd_ndarray(), dtype="float32")
+
+
+def settled_values(parameter: mx.gluon.Parameter) -> list[mx.nd.NDArray]:
+    """Returns a parameter's copies once nothing that is queued can change them.
+
+    Under ``static_shape`` the engine takes an operator that moves a running statistic for a mere
+    reader, so ``asnumpy`` alone would not wait for it.
+    """
+    copies: list[mx.nd.NDArray] = parameter.list_data()
+    for copy in copies:
+        check_call(_LIB.MXNDArrayWaitToWrite(copy.handle))
+    return copies
+
+
+def stored_values(array: mx.nd.NDArray) -> mx.nd.NDArray | None:
+    """Returns the elements that are in memory, as a dense legacy array. None if there are none."""
+    values = array.as_nd_ndarray() if array.stype == "default" else array.data
+    return without_bfloat16(values) if values.size else None
+
+
+def squares_of_rows(array: mx.nd.NDArray) -> mx.nd.NDArray:
+    """Returns sums of squares that add up to a legacy array's, in float32 at least."""
+    wide = array.astype(loss_type(array.dtype), copy=False)
+    return batch_l2_norm_squared(wide if wide.ndim > 1 else wide.reshape((1, -1)))
+
+
+def without_amp(F: Any, operator: str) -> Callable[..., Any]:
+    """Returns one of MXNet's operators as it is before ``amp.init``.
+
+    AMP would change its inputs' types, with an ``amp_cast`` that fails on a CPU for int64 labels.
+    """
+    return operator_function(operator, mx.sym.Symbol if F is mx.sym else mx.nd.NDArray)
+
+
+def of_kind(array: Array, like: Array) -> Array:
+    """Returns a legacy array as an ``mx.np`` one, if `like` is such."""
+    return array.as_np_ndarray() if is_numpy(like) else array
+
+
+def total(values: Array, like: Array) -> Array:
+    """Returns a legacy array's sum in the kind of `like`. Only NumPy mode has scalars."""
+    return of_kind(values, like).sum() if mx.is_np_shape() else of_kind(values.sum(), like)
+
+
+def _inverse_lengths(F: Any, rows: Array, dtype: str) -> Array:
+    """Returns a column of 1 / length. A row that has no direction gets 0, and no gradient."""
+    norm = without_amp(F, "norm")
+    usable = norm(F.BlockGrad(rows), axis=-1, keepdims=True) >= _SHORTEST[dtype]
+    # Moves a zero row away from zero, where the norm's gradient is NaN.
+    return usable / norm(F.broadcast_add(rows, 1 - usable), axis=-1, keepdims=True)
+
+
+def scaled_cosines(
+    F: Any, data: Array, weight: Array, of: mx.gluon.Parameter, scale: float, sub_centers: int
+) -> Array:
+    """Returns the logits against `weight`, the value or the symbol of the parameter `of`."""
+    # float16 holds neither the squares of ordinary entries nor their sums.
+    dtype, centres = loss_type(of.dtype), of.shape[0]
+    rows = F.cast(data, dtype=dtype)
+    if np.dtype(of.dtype) != dtype:
+        weight = F.cast(weight, dtype=dtype)
+    scaled = F.broadcast_mul(rows, _inverse_lengths(F, rows, dtype)) * scale
+    # On the raw weight, FullyConnected can infer a deferred width.
+    multiply = without_amp(F, "FullyConnected")
+    products = multiply(scaled, weight, num_hidden=centres, no_bias=True, flatten=False)
+    logits = F.broadcast_mul(products, _inverse_lengths(F, weight, dtype).reshape((-1,)))
+    if sub_centers == 1:
+        return logits
+    return F.max(logits.reshape((-1, centres // sub_centers, sub_centers)), axis=2)

@@ -1,0 +1,250 @@
+"""The margin-softmax operators."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import mxnet as mx
+
+from .._mxnet.operators import Array, invoke, kind_of, operator_function
+
+Fallback = Literal["monotone", "linear", "easy", "none", "clip"]
+MarginGradient = Literal["exact", "straight"]
+Reduction = Literal["none", "mean", "sum"]
+Precision = Literal["float32", "bfloat16", "tf32", "float16"]
+
+
+def am_softmax(
+    data: Array,
+    weight: Array | None = None,
+    label: Array | None = None,
+    *,
+    num_hidden: int,
+    margin: float = 0.5,
+    s: float = 64.0,
+    verbose: int = 0,
+    eps: float = 1e-10,
+    name: str | None = None,
+) -> Array:
+    """InsightFace's ``AmSoftmax``: a fully connected layer with ArcFace's angular margin.
+
+    Returns ``data @ weight.T``. In training mode, a target logit ``z >= 0`` becomes
+    ``s * cos(theta + margin)``, where ``cos(theta) = z / s``. Nothing is normalised.
+
+    Args:
+        data: Rows of length ``s``, of shape (N, D).
+        weight: Rows of length 1, of shape (num_hidden, D). A symbol may leave it out.
+        label: Class indices, of shape (N,). Read in training mode only.
+        num_hidden: The number of classes.
+        margin: In radians.
+        s: The length of the rows of ``data``.
+        verbose: Logs the norms of both gradients every so many backward passes; 0 never does.
+        eps: Added under the root of the logged norms.
+        name: The name of the symbol.
+
+    Example:
+        >>> data, weight, label = mx.nd.array([[38.4, 51.2]]), mx.nd.eye(2), mx.nd.array([0])
+        >>> with mx.autograd.train_mode():
+        ...     logits = mxop_ext.am_softmax(data, weight, label, num_hidden=2)
+        >>> print(logits.asnumpy().round(2))
+        [[ 9.15 51.2 ]]
+    """
+    return invoke(
+        "AmSoftmax",
+        {"data": data, "weight": weight, "label": label},
+        name,
+        num_hidden=num_hidden,
+        margin=margin,
+        s=s,
+        verbose=verbose,
+        eps=eps,
+    )
+
+
+def l_softmax(
+    data: Array,
+    weight: Array | None = None,
+    label: Array | None = None,
+    *,
+    num_hidden: int,
+    margin: int = 2,
+    beta: float = 1.0,
+    beta_min: float = 0.0,
+    scale: float = 1.0,
+    grad_norm: bool = False,
+    verbose: int = 0,
+    eps: float = 1e-10,
+    name: str | None = None,
+) -> Array:
+    """InsightFace's ``LSoftmax``: a fully connected layer with a multiplicative angular margin.
+
+    Returns ``data @ weight.T``. In training mode, the target logit ``z`` becomes
+    ``(f + beta * z) / (1 + beta)``, where ``f = |x| |w| ((-1)^k cos(margin * theta) - 2 k)`` and
+    ``k = floor(margin * theta / pi)``.
+
+    ``beta`` shrinks after each backward pass of a ``Module`` or a hybridized block. A call on
+    arrays remembers nothing, so in training it refuses a ``scale``: pass each step's ``beta``. The
+    environment variable ``BETA`` overrides it at each forward pass; otherwise ``GLOBAL_STEP``
+    starts its schedule at that step.
+
+    Args:
+        data: Embeddings, of shape (N, D).
+        weight: Class centres, of shape (num_hidden, D). A symbol may leave it out.
+        label: Class indices, of shape (N,). Read in training mode only.
+        num_hidden: The number of classes.
+        margin: Multiplies the target's angle.
+        beta: The weight of the plain logit, at first.
+        beta_min: Where ``beta`` stops shrinking.
+        scale: Multiplies ``beta`` after each backward pass.
+        grad_norm: Has no effect, as in the original.
+        verbose: Logs beta and both gradients' norms every so many backward passes; 0 never does.
+        eps: Added under the root of the logged norms.
+        name: The name of the symbol.
+
+    Example:
+        >>> data, weight, label = mx.nd.array([[3, 4]]), mx.nd.eye(2), mx.nd.array([0])
+        >>> with mx.autograd.train_mode():
+        ...     logits = mxop_ext.l_softmax(data, weight, label, num_hidden=2)
+        >>> print(logits.asnumpy().round(2))
+        [[0.8 4. ]]
+    """
+    return invoke(
+        "LSoftmax",
+        {"data": data, "weight": weight, "label": label},
+        name,
+        num_hidden=num_hidden,
+        margin=margin,
+        beta=beta,
+        beta_min=beta_min,
+        scale=scale,
+        grad_norm=grad_norm,
+        verbose=verbose,
+        eps=eps,
+    )
+
+
+def split_margins(m2: Any, m3: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns an operator's inputs and its options, for margins that are numbers or arrays."""
+    inputs: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    for key, value in {"m2": m2, "m3": m3}.items():
+        if kind_of(value) is not None or getattr(value, "ndim", 0) > 0:
+            inputs[f"sample_{key}"], options[f"use_sample_{key}"] = value, True
+        else:
+            options[key] = value
+    return inputs, options
+
+
+def new_seed(like: Any) -> Any:
+    """Returns the seed of one call's draws: one int32 of that array's kind, on its device."""
+    # Not mx.sym.random.randint, which fails after amp.init.
+    draw = operator_function("_random_randint", kind_of(like) or mx.sym.Symbol)
+    place = {"ctx": like.ctx} if isinstance(like, mx.nd.NDArray) else {}
+    return draw(low=0, high=2**31 - 1, shape=(1,), dtype="int32", **place)
+
+
+def margin_softmax_loss(
+    data: Array,
+    weight: Array | None = None,
+    label: Array | None = None,
+    *,
+    scale: float = 64.0,
+    m1: float = 1.0,
+    m2: float | Array = 0.0,
+    m3: float | Array = 0.0,
+    fallback: Fallback = "monotone",
+    ignore_label: int = -1,
+    num_classes: int | None = None,
+    return_pred: bool = False,
+    label_smoothing: float = 0.0,
+    sub_centers: int = 1,
+    precision: Precision = "float32",
+    margin_gradient: MarginGradient = "exact",
+    interclass_threshold: float | None = None,
+    hard_above: Array | None = None,
+    hard_shift: Array | None = None,
+    reduction: Reduction = "none",
+    gradient_samples: int | None = None,
+    check: bool = True,
+    name: str | None = None,
+) -> Array | tuple[Array, Array]:
+    """Returns each sample's cross-entropy under a margin softmax, of shape (N,).
+
+    The rows of both matrices are normalised. The logits are ``scale * cos(theta)``, and the
+    target's is ``scale * (cos(m1 * theta + m2) - m3)``. ArcFace is ``m2=0.5``, CosFace ``m3=0.35``
+    and SphereFace ``m1=1.35``.
+
+    Data and weight are both float64, or each float32, float16 or bfloat16 with a float32 loss.
+
+    Args:
+        data: Embeddings, of shape (N, D).
+        weight: Class centres, of shape (C * sub_centers, D). A symbol may leave it out and give
+            ``num_classes``.
+        label: Class indices, of shape (N,).
+        scale: Multiplies the cosines.
+        m1: Multiplies the target's angle.
+        m2: Added to the target's angle, in radians. An array of shape (N,) and of the loss's type
+            gives each row its own, and gets a gradient.
+        m3: Subtracted from the target's cosine. It may be such an array too.
+        fallback: How the target's logit goes on where the margin would carry its angle past pi.
+        ignore_label: Rows with this label have zero loss and gradient.
+        num_classes: C, if it is to be checked or inferred.
+        return_pred: Also returns the best class without the margin, in the label's type.
+        label_smoothing: The share of the target's probability that is spread over all classes.
+        sub_centers: The number of adjacent rows of ``weight`` for each class. The nearest counts.
+        precision: What the operands of the matrix products are rounded to. "tf32" and "float16"
+            permit a GPU's tensor cores, and other devices compute in float32. "bfloat16" rounds on
+            every device. Lengths, sums and the target's angle are not rounded.
+        margin_gradient: "straight" takes the margin for a constant shift of the target's cosine.
+            Arrays of margins then get a zero gradient.
+        interclass_threshold: Another class's cosine above this counts as 0, and gets no gradient.
+            None and 0 filter nothing.
+        hard_above: With ``hard_shift``, an array of shape (N,) and of the loss's type. Another
+            class's cosine ``c`` above it counts as ``c * (hard_shift + c)``, as in CurricularFace.
+        hard_shift: Such an array too. Neither gets a gradient.
+        reduction: "sum" returns the sum of the losses, and "mean" their mean over the rows that are
+            not ignored, or 0 if there are none.
+        gradient_samples: With a number k, the gradient in training mode is an unbiased estimate:
+            another class enters a row's with probability ``min(1, k * share)``, for its share of
+            those classes' probability. The loss stays exact. The draws follow ``mx.random.seed``.
+        check: Whether the call reads the labels first, and raises an error for a bad one. Otherwise
+            that row's loss and the gradients are NaN, and nothing is waited for.
+        name: The name of the symbol.
+
+    Example:
+        >>> data, weight, label = mx.nd.array([[0.6, 0.8]]), mx.nd.eye(2), mx.nd.array([0])
+        >>> loss, pred = mxop_ext.margin_softmax_loss(
+        ...     data, weight, label, m3=0.35, return_pred=True
+        ... )
+        >>> print(f"{loss.asscalar():.1f} {pred.asscalar():.0f}")
+        35.2 1
+    """
+    arrays, options = split_margins(m2, m3)
+    inputs = {"data": data, "weight": weight, "label": label, **arrays}
+    if (hard_above is None) != (hard_shift is None):
+        raise TypeError("mxop_margin_softmax_loss: hard_above and hard_shift go together, got one")
+    if hard_above is not None:
+        inputs.update(hard_above=hard_above, hard_shift=hard_shift)
+        options["use_hard_negatives"] = True
+    if check is not True:  # Symbol files name it only if they must, so older releases read them.
+        options["check"] = check
+    if gradient_samples is not None:
+        inputs["seed"], options["gradient_samples"] = new_seed(data), gradient_samples
+    return invoke(
+        "mxop_margin_softmax_loss",
+        inputs,
+        name,
+        scale=scale,
+        m1=m1,
+        fallback=fallback,
+        ignore_label=ignore_label,
+        num_classes=num_classes,
+        return_pred=return_pred,
+        label_smoothing=label_smoothing,
+        sub_centers=sub_centers,
+        precision=precision,
+        margin_gradient=margin_gradient,
+        interclass_threshold=interclass_threshold,
+        reduction=reduction,
+        **options,
+    )

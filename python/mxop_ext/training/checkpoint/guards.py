@@ -1,0 +1,121 @@
+"""What a save refuses, since the checkpoint that it would leave is worth less than the last one."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._mpi.link import name_ranks
+from ...errors import CheckpointError
+from . import files
+from .files import Manifest
+from .job import CENTRES, OF_HEAD, Job, copies_of, has_stepped, in_blocks, listed
+
+
+def require_finite(job: Job) -> None:
+    """Reads every context's copy of each parameter and state, whether it will be saved or not."""
+    centres = {weight: CENTRES for weight, _ in job.pieces}
+    for param, name in {**centres, **{p: n for n, p in job.parameters.items()}}.items():
+        # A constant cannot diverge, and a mask may well hold -inf.
+        if isinstance(param, mx.gluon.Constant):
+            continue
+        arrays = [(f"{name} ({param.name})", copy) for copy in copies_of(param)]
+        arrays += [(f"the optimiser's {part} of {name}", a) for part, a in job.all_states(param)]
+        for text, array in arrays:
+            if not all(map(_is_finite, _pieces(array, param in centres))):
+                raise CheckpointError(
+                    f"{text} on {array.ctx} holds NaN or infinity, so nothing is saved, and any "
+                    "earlier checkpoint stays"
+                )
+
+
+def checksums(job: Job, *, with_centres: bool) -> dict[str, int]:
+    """Returns a checksum of each parameter that must be the same on all ranks."""
+    shared = {name: p for name, p in job.parameters.items() if p not in job.statistics}
+    centres = [weight for weight, _ in job.pieces if with_centres]
+    shared.update({f"{CENTRES}{place or ''}": w for place, w in enumerate(centres)})
+    return {
+        name: _checksum(_pieces(copy, param in centres))
+        for name, param in shared.items()
+        for copy in copies_of(param)[:1]
+    }
+
+
+def require_equal_ranks(of_ranks: Sequence[Mapping[str, int]]) -> None:
+    """Takes each rank's :func:`checksums`."""
+    first = of_ranks[0]
+    if others := [rank for rank, own in enumerate(of_ranks) if own != first]:
+        names = dict.fromkeys(name for own in of_ranks for name in own)
+        differing = [n for n in names if any(own.get(n) != first.get(n) for own in of_ranks)]
+        raise CheckpointError(
+            f"{listed(differing)} must be the same on all ranks, since only one copy is saved, but "
+            f"rank 0 differs from {name_ranks(others)}. Call distributed.broadcast_parameters at "
+            "the start, and distributed.sum_gradients before each step. A running statistic may "
+            "differ, if its Parameter has differentiable=False"
+        )
+
+
+def require_no_less(folder: Path, job: Job, step: int, extra: bytes) -> None:
+    """Raises if the folder's checkpoint has a part that a save of the job would leave out."""
+    try:
+        last = files.read_manifest(folder)
+    except CheckpointError:  # There is none, or one that a save sets aside with its files.
+        return
+    if part := next(_left_out(last, job, step, extra), None):
+        raise CheckpointError(
+            f"{folder} holds {part}. Save to another folder, or pass overwrite=True to give that up"
+        )
+
+
+def _left_out(last: Manifest, job: Job, step: int, extra: bytes) -> Iterator[str]:
+    def loses_state(param: mx.gluon.Parameter, counters: dict[str, Any] | None) -> bool:
+        is_frozen = param.grad_req == "null"
+        return has_stepped(counters) and not is_frozen and job.state_of(param) is None
+
+    if last.has_backbone and not job.has_backbone:
+        yield "a backbone, and this save has no backbone="
+    # The head may be of another kind, with other parameters beside its centres.
+    saved = [
+        n for n, entry in last.parameters.items() if entry.copies and not n.startswith(OF_HEAD)
+    ]
+    if names := [n for n in saved if n not in job.parameters or job.parameters[n]._data is None]:
+        yield f"{listed(names)}, which this save lacks"
+    if (classes := last.rows // last.sub_centers) > job.rows // job.sub_centers:
+        yield f"{classes} classes, and this head has {job.rows // job.sub_centers}"
+    names = [CENTRES] * loses_state(job.pieces[0][0], last.optimizer)
+    for name, entry in last.parameters.items():
+        if name in job.parameters and loses_state(job.parameters[name], entry.optimizer):
+            names.append(name)
+    if names:
+        yield f"the optimiser's state of {listed(names)}, and this save has no trainer for that"
+    if last.extra_bytes and not extra:
+        yield f"{last.extra_bytes} bytes of extra=, and this save has none"
+    if step < last.step:  # As when a job starts again and forgets to load.
+        yield f"step {last.step}, and this save is of the earlier step {step}"
+
+
+def _pieces(array: mx.nd.NDArray, is_large: bool) -> Iterable[NDArray[Any]]:
+    if not is_large:
+        return [array.asnumpy()]
+    row_bytes = math.prod(array.shape[1:]) * np.dtype(array.dtype).itemsize
+    return in_blocks(array, max(1, files.BLOCK_BYTES // row_bytes))
+
+
+def _is_finite(values: NDArray[Any]) -> bool:
+    if values.dtype == files.BFLOAT16:  # It is the upper half of a float32.
+        values = (values["bfloat16"].astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return bool(np.isfinite(values).all())
+
+
+def _checksum(pieces: Iterable[NDArray[Any]]) -> int:
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece.tobytes(), checksum)
+    return checksum

@@ -1,0 +1,247 @@
+"""The parts of a training job that a checkpoint holds, under the names that it gives them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Union
+
+import mxnet as mx
+from numpy.typing import NDArray
+
+from ..._mpi.exchange import Agreement, Exchange
+from ..._mxnet.optimizer_state import OptimizerState, named_arrays, require_state_in_reach
+from ..._mxnet.parameters import ranks_of
+from ...errors import CheckpointError
+from ...gluon.head import MarginSoftmaxLoss
+from ...ops.arrays import settled_values
+from .files import Column, type_name
+
+if TYPE_CHECKING:
+    Trainers = Union[mx.gluon.Trainer, Sequence[mx.gluon.Trainer], None]
+
+#: How the names of the head's own parameters begin.
+OF_HEAD = "head."
+#: The name of the centres in messages and settings.
+CENTRES = OF_HEAD + "weight"
+
+
+class Job:
+    """A head, and perhaps a backbone and their trainers.
+
+    Attributes:
+        pieces: This process's weights, each with its rows of the whole matrix of centres.
+        rows: The height of that matrix.
+        parameters: All others, by their names in a checkpoint.
+        statistics: Those of them of which each rank and context has its own values.
+        trainer_of: The trainer of each parameter that has one.
+    """
+
+    def __init__(
+        self,
+        caller: str,
+        head: Any,
+        trainer: Trainers,
+        backbone: mx.gluon.Block | None,
+        *,
+        needs_head: bool = True,
+    ) -> None:
+        self.caller, self.head, self.has_backbone = caller, head, backbone is not None
+        self.pieces, self.rows, self.sub_centers = (
+            ([], 0, 1) if head is None and not needs_head else _layout(caller, head)
+        )
+        self.is_split = isinstance(head, MarginSoftmaxLoss) and head._centres.is_split
+        self.trainers = _as_trainers(caller, trainer)
+        self.trainer_of = {p: trainer for trainer in self.trainers for p in trainer._params}
+        weights = [weight for weight, _ in self.pieces]
+        named = [(OF_HEAD + name, param) for name, param in _named(head)]
+        if backbone is not None:
+            if not isinstance(backbone, mx.gluon.Block):
+                raise TypeError(
+                    f"{caller}: backbone must be a gluon.Block or None, "
+                    f"got {type(backbone).__name__}"
+                )
+            named += [(f"backbone.{name}", param) for name, param in _named(backbone)]
+            known = {param for _, param in named}
+            named += _named_in_order([param for param in self.trainer_of if param not in known])
+        elif self.trainers and (left := [w for w in weights if w not in self.trainer_of]):
+            raise ValueError(
+                f"{caller}: trainer must be the one that updates {left[0].name}, got one without it"
+            )
+        first_names = {param: name for name, param in reversed(named) if param not in weights}
+        self.parameters = {name: p for name, p in named if first_names.get(p) == name}
+        for graph in [*_graphs_in(head), *_graphs_in(backbone)]:
+            _mark_statistics(graph)
+        self.statistics = {
+            param
+            for param in self.parameters.values()
+            if not param._differentiable and not isinstance(param, mx.gluon.Constant)
+        }
+        for param in self.parameters.values():
+            if ranks_of(param) is not None:
+                raise ValueError(
+                    f"{caller}: {param.name} is a shard of a second head over ranks, which needs "
+                    "a checkpoint of its own, and a trainer of its own or no backbone="
+                )
+
+    def state_of(self, param: mx.gluon.Parameter) -> OptimizerState | None:
+        """Returns a parameter's share of the trainer that has it."""
+        trainer = self.trainer_of.get(param)
+        return None if trainer is None else OptimizerState(trainer, param)
+
+    def all_states(self, param: mx.gluon.Parameter) -> Iterator[tuple[str, mx.nd.NDArray]]:
+        """Yields the arrays of a parameter's state on every context, with their names."""
+        if state := self.state_of(param):
+            for updater in state._updaters():
+                parts = named_arrays(updater.states.get(state._index)).items()
+                yield from ((name, a) for name, a in parts if isinstance(a, mx.nd.NDArray))
+
+    @property
+    def all_parameters(self) -> list[mx.gluon.Parameter]:
+        """The weights, and the others."""
+        return [*(weight for weight, _ in self.pieces), *self.parameters.values()]
+
+
+def exchange_of(caller: str, head: mx.gluon.Block, comm: Any, timeout: float) -> Exchange:
+    """Returns the conversation of the ranks that have a shard or a copy of the head."""
+    if not isinstance(head, MarginSoftmaxLoss) or head._centres.exchange.link is None:
+        if comm is None:
+            return Exchange.alone(caller, timeout)
+        return Exchange.over(comm, caller, timeout)
+    if comm is not None:
+        raise ValueError(
+            f"{caller}: comm must be None for a sharded head, which has its own, got {comm!r}"
+        )
+    return dataclasses.replace(head._centres.exchange, caller=caller)
+
+
+@contextlib.contextmanager
+def stage(exchange: Exchange, name: str) -> Iterator[Agreement]:
+    """As ``exchange.together``, with a fault of the files as a CheckpointError of the caller."""
+    with exchange.together(name) as agreement:
+        try:
+            yield agreement
+        except (CheckpointError, OSError) as error:
+            raise CheckpointError(f"{exchange.caller}: {error}") from error.__cause__
+
+
+def as_path(caller: str, folder: object) -> Path:
+    """Checks the argument ``folder``."""
+    if not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"{caller}: folder must be a path, got {folder!r}")
+    return Path(folder)
+
+
+def columns_of(arrays: dict[str, mx.nd.NDArray], rows: int) -> list[Column]:
+    """Describes a weight's arrays, each of which must have a row for each centre."""
+    for name, array in arrays.items():
+        if not isinstance(array, mx.nd.NDArray) or array.shape[:1] != (rows,):
+            raise CheckpointError(
+                f"the optimiser's {name} must be an array with a row for each of {rows} centres, "
+                f"got {getattr(array, 'shape', array)!r}"
+            )
+    return [Column(name, type_name(a.dtype), list(a.shape[1:])) for name, a in arrays.items()]
+
+
+def describe(columns: list[Column]) -> str:
+    """Returns the columns as text, for a message."""
+    return ", ".join(f"{c.name} {c.dtype}{c.row_shape}" for c in columns) or "nothing"
+
+
+def listed(names: list[str]) -> str:
+    """Returns the first few names, for a message."""
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def has_stepped(counters: dict[str, Any] | None) -> bool:
+    """Returns whether there is a state to go with an optimiser's saved counters."""
+    return counters is not None and counters["updates"] is not None
+
+
+def copies_of(param: mx.gluon.Parameter) -> list[mx.nd.NDArray]:
+    """Returns a parameter's value on each context. There are none before it has a shape."""
+    if param._data is None:
+        return []
+    return settled_values(param) if param._stype == "default" else [param._reduce()]
+
+
+def in_blocks(array: mx.nd.NDArray, block_rows: int) -> Iterator[NDArray[Any]]:
+    """Yields an array that may be too large to copy at once."""
+    dense = array.as_nd_ndarray() if array.stype == "default" else array.tostype("default")
+    for start in range(0, len(dense), block_rows):
+        yield dense[start : min(start + block_rows, len(dense))].asnumpy()
+
+
+def _layout(
+    caller: str, head: mx.gluon.Block
+) -> tuple[list[tuple[mx.gluon.Parameter, range]], int, int]:
+    if isinstance(head, MarginSoftmaxLoss):
+        centres = head._centres
+        pieces = [(shard.weight, centres.rows_of(shard)) for shard in centres.shards]
+        return pieces, centres.num_classes * centres.sub_centers, centres.sub_centers
+    weight = getattr(head, "weight", None)
+    if not isinstance(weight, mx.gluon.Parameter) or len(weight.shape or ()) != 2:
+        raise TypeError(
+            f"{caller}: head must have a matrix Parameter named weight, got {type(head).__name__}"
+        )
+    return [(weight, range(weight.shape[0]))], weight.shape[0], 1
+
+
+def _as_trainers(caller: str, given: Trainers) -> list[mx.gluon.Trainer]:
+    listed = isinstance(given, (list, tuple))
+    trainers = [] if given is None else list(given) if listed else [given]
+    for trainer in trainers:
+        if not isinstance(trainer, mx.gluon.Trainer):
+            raise TypeError(
+                f"{caller}: trainer must be a gluon.Trainer, a list of them or None, "
+                f"got {type(trainer).__name__}"
+            )
+        require_state_in_reach(caller, trainer)
+    return trainers
+
+
+def _named(block: Any) -> list[tuple[str, mx.gluon.Parameter]]:
+    """Names parameters by their place in a block, as ``save_parameters`` does.
+
+    Their own names will not do: those count the blocks that the process has made before.
+    """
+    if not isinstance(block, mx.gluon.Block):
+        return []
+    placed = block._collect_params_with_prefix()
+    # A SymbolBlock's places are its parameters' own names.
+    unplaced = {param for graph in _graphs_in(block) for param in graph.params.values()}
+    named = [(name, param) for name, param in placed.items() if param not in unplaced]
+    known = {param for _, param in named}
+    others = [param for param in block.collect_params().values() if param not in known]
+    return named + _named_in_order(others, prefix="")
+
+
+def _graphs_in(block: Any) -> list[mx.gluon.SymbolBlock]:
+    blocks: list[mx.gluon.Block] = []
+    if isinstance(block, mx.gluon.Block):
+        block.apply(blocks.append)
+    return [child for child in blocks if isinstance(child, mx.gluon.SymbolBlock)]
+
+
+def _mark_statistics(graph: mx.gluon.SymbolBlock) -> None:
+    """Gluon's layers declare theirs as not differentiable, and a SymbolBlock forgets to."""
+    for name in graph.params.keys() & graph._cached_graph[1].list_auxiliary_states():
+        graph.params[name]._differentiable = False
+
+
+def _named_in_order(
+    params: list[mx.gluon.Parameter], prefix: str = "trainer."
+) -> list[tuple[str, mx.gluon.Parameter]]:
+    """Names parameters that have no place. dense9_bias and dense10_bias are dense_bias#0 and #1."""
+    seen: collections.Counter[str] = collections.Counter()
+    named = []
+    for param in sorted(params, key=lambda p: [int(n) for n in re.findall("[0-9]+", p.name)]):
+        kind = re.sub("[0-9]+", "", param.name)
+        named.append((f"{prefix}{kind}#{seen[kind]}", param))
+        seen[kind] += 1
+    return named

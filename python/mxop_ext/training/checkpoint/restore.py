@@ -1,0 +1,240 @@
+"""Checks that a checkpoint fits a job, and turns its arrays into updates of the parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..._mpi.exchange import Exchange
+from ..._mxnet.optimizer_state import OptimizerState, map_arrays, named_arrays, set_values
+from ...errors import CheckpointError
+from . import files
+from .files import Reader, type_name
+from .job import OF_HEAD, Job, columns_of, describe, has_stepped, listed
+
+
+@dataclasses.dataclass
+class Update:
+    """What is to replace one parameter's value and state."""
+
+    param: mx.gluon.Parameter
+    #: One for all contexts, or one for each. None if all of a shard's classes are new.
+    values: list[NDArray] | None
+    #: The whole shape if there are new classes, in which case the arrays are only the first rows.
+    grown_shape: tuple[int, ...] | None = None
+    state: OptimizerState | None = None
+    nest: Any = None
+    counters: dict[str, Any] | None = None
+
+    def install(self) -> None:
+        """Puts them in place."""
+        if self.grown_shape is not None:
+            self._add_new_classes()
+        assert self.values
+        set_values(self.param, self.values)
+        if self.state is not None:
+            self.state.replace(self.nest, self.counters)
+
+    def _add_new_classes(self) -> None:
+        if self.param._deferred_init:
+            self.param.shape = self.grown_shape
+            self.param._finish_deferred_init()
+        own = self.param.list_data()[0].as_nd_ndarray()
+        self.values = [_overlaid(own.copyto(mx.cpu()), first) for first in self.values or [None]]
+        if self.state is not None and has_stepped(self.counters):
+            saved = named_arrays(self.nest)
+            fresh = self.state.fresh(self.values[0])
+            self.nest = map_arrays(fresh, lambda name, array: _overlaid(array, saved.get(name)))
+
+
+def require_fit(reader: Reader, job: Job, allow_new_classes: bool) -> None:
+    """Raises unless the centres, and the names of the other parameters, are the job's."""
+    if job.pieces:
+        _require_same_centres(reader, job, allow_new_classes)
+    if job.has_backbone:
+        _require_same_names(reader, job)
+
+
+def _require_same_centres(reader: Reader, job: Job, allow_new_classes: bool) -> None:
+    def text(rows: int, each: int, width: int, dtype: str) -> str:
+        return f"{rows // each} classes with sub_centers={each}, in_units={width}, dtype={dtype}"
+
+    folder, manifest, weight = reader.folder, reader.manifest, job.pieces[0][0]
+    column = manifest.columns[0]
+    width = weight.shape[1] if weight.shape[1] > 0 else column.row_shape[0]
+    saved = (manifest.rows, manifest.sub_centers, column.row_shape[0], column.dtype)
+    wanted = (job.rows, job.sub_centers, width, type_name(weight.dtype))
+    only_grew = saved[1:] == wanted[1:] and manifest.rows < job.rows
+    if saved != wanted and not (only_grew and allow_new_classes):
+        hint = "; pass allow_new_classes=True if the last ones are new" * only_grew
+        raise CheckpointError(
+            f"{folder} holds {text(*saved)}, but the head has {text(*wanted)}{hint}"
+        )
+    if only_grew and weight._data is None and not weight._deferred_init:
+        raise CheckpointError("the new classes need centres: call the head's initialize() first")
+
+
+def _require_same_names(reader: Reader, job: Job) -> None:
+    folder, manifest = reader.folder, reader.manifest
+    if not manifest.has_backbone:
+        raise CheckpointError(f"{folder} was saved without backbone=, so it holds none")
+    missing = [name for name in job.parameters if name not in manifest.parameters]
+    if missing := [name for name in missing if not name.startswith(OF_HEAD)]:
+        raise CheckpointError(f"{folder} does not hold {listed(missing)}")
+    # A trainer's other parameters may be left out, but not some of a kind: they are only numbered.
+    kinds = (
+        "backbone.",
+        *(name.rpartition("#")[0] + "#" for name in job.parameters if "#" in name),
+    )
+    surplus = [name for name in manifest.parameters if name not in job.parameters]
+    if surplus := [name for name in surplus if name.startswith(kinds)]:
+        raise CheckpointError(f"{folder} holds {listed(surplus)}, which this job lacks")
+
+
+def read_centres(reader: Reader, job: Job, weight: mx.gluon.Parameter, rows: range) -> Update:
+    """Reads one shard."""
+    manifest, state = reader.manifest, job.state_of(weight)
+    saved_rows = range(rows.start, min(rows.stop, manifest.rows))
+    shape = None if saved_rows == rows else (len(rows), *manifest.columns[0].row_shape)
+    update = Update(weight, None, shape, state, None, manifest.optimizer)
+    if state is not None:
+        _require_same_optimizer(reader, manifest.optimizer, state)
+    if not saved_rows:
+        return update
+
+    def read(index: int, out: NDArray | None = None) -> NDArray:
+        column = manifest.columns[index]
+        if out is None:
+            out = mx.nd.empty((len(saved_rows), *column.row_shape), mx.cpu(), column.stored_type)
+        for offset, piece in reader.rows(index, saved_rows):
+            out[offset : offset + len(piece)]._sync_copyfrom(piece)
+        return out
+
+    update.values = [read(0)]
+    if state is not None and has_stepped(manifest.optimizer):
+        nest = state.fresh(update.values[0])
+        wanted = columns_of(named_arrays(nest), len(saved_rows))
+        _require_same_state(reader, state, describe(manifest.columns[1:]), describe(wanted))
+        indices = {column.name: index for index, column in enumerate(manifest.columns)}
+        update.nest = _filled(nest, lambda name, out: read(indices[name], out))
+    return update
+
+
+def read_parameters(reader: Reader, job: Job, exchange: Exchange) -> list[Update]:
+    """Reads all but the centres. One that had no value when it was saved is left as it is."""
+    entries = reader.manifest.parameters
+    names = [name for name in job.parameters if name in entries and entries[name].copies]
+    arrays = reader.parameters() if names else {}
+    return [_read_parameter(reader, job, exchange, name, arrays) for name in names]
+
+
+def _read_parameter(
+    reader: Reader, job: Job, exchange: Exchange, name: str, arrays: Mapping[str, Any]
+) -> Update:
+    param, entry = job.parameters[name], reader.manifest.parameters[name]
+    # Statistics go back to their own rank and context, if there are as many as there were. Those
+    # of a split head must be the same everywhere.
+    is_shared = job.is_split and name.startswith(OF_HEAD)
+    rank = exchange.rank if len(entry.copies) == exchange.size and not is_shared else 0
+    is_initialized = param._data is not None or param._deferred_init
+    contexts = len(param.list_ctx()) if is_initialized else 1
+    count = contexts if entry.copies[rank] == contexts else 1
+    values = [_to_mxnet(arrays[files.value_name(name, rank, copy)]) for copy in range(count)]
+    update = Update(param, values, _grown_shape(reader, job, name, values[0]), job.state_of(param))
+    if update.state is None:
+        return update
+    # One that no trainer had, such as a frozen layer, starts afresh.
+    if entry.optimizer or not _holds_any_optimizer(reader.manifest):
+        _require_same_optimizer(reader, entry.optimizer, update.state)
+    update.counters = entry.optimizer
+    if has_stepped(entry.optimizer):
+        prefix, nest = files.state_name(name), update.state.fresh(values[0])
+        saved = {part: arrays[part] for part in arrays if part.startswith(prefix)}
+        _require_same_state(reader, update.state, *map(_text, (saved, named_arrays(nest, prefix))))
+        update.nest = _filled(nest, lambda part, _: _to_mxnet(saved[part]), prefix)
+    return update
+
+
+def _grown_shape(reader: Reader, job: Job, name: str, saved: NDArray) -> tuple[int, ...] | None:
+    """Checks a value's shape and type. Returns the parameter's shape if it has new classes."""
+    param, shape = job.parameters[name], saved.shape
+    wanted, grown = param.shape or shape, None
+    classes = reader.manifest.rows // job.sub_centers, job.rows // job.sub_centers
+    if name.startswith(OF_HEAD) and shape[:1] != wanted[:1]:
+        heights = [(classes[0] * each, classes[1] * each) for each in (1, job.sub_centers)]
+        if (*shape[:1], *wanted[:1]) in heights:
+            shape = grown = (wanted[0], *shape[1:])
+    dtype = type_name(param.dtype or saved.dtype)
+    fits = len(shape) == len(wanted) and all(b in (-1, 0, a) for a, b in zip(shape, wanted))
+    if not fits or dtype != type_name(saved.dtype):
+        raise CheckpointError(
+            f"{reader.folder} holds {_text({name: saved})}, but {param.name} is "
+            f"{dtype}{list(wanted)}"
+        )
+    return grown
+
+
+def _holds_any_optimizer(manifest: files.Manifest) -> bool:
+    return bool(manifest.optimizer) or any(e.optimizer for e in manifest.parameters.values())
+
+
+def _require_same_optimizer(
+    reader: Reader, counters: dict[str, Any] | None, state: OptimizerState
+) -> None:
+    saved = counters["name"] if counters else "no optimiser"
+    if saved != state.name:
+        raise CheckpointError(
+            f"{reader.folder} holds the state of {saved}, but the trainer has {state.name}; "
+            "pass no trainer to load the values alone"
+        )
+
+
+def _require_same_state(reader: Reader, state: OptimizerState, saved: str, wanted: str) -> None:
+    if saved != wanted:
+        raise CheckpointError(
+            f"{reader.folder} holds {saved} for {state.name}, but the trainer's keeps {wanted}"
+        )
+
+
+def _filled(nest: Any, read: Callable[[str, NDArray | None], NDArray], name: str = "state") -> Any:
+    """Returns a state of the nest's form. `read` may fill the dense array that it is given."""
+
+    def fill(part: str, array: NDArray) -> NDArray:
+        if array.stype == "default":
+            return read(part, array)
+        return _stored_as(read(part, None), array.stype)
+
+    return map_arrays(nest, fill, name)
+
+
+def _overlaid(whole: NDArray, first: NDArray | None) -> NDArray:
+    """Returns `whole` with its first rows replaced, in place if it is dense."""
+    if first is None:
+        return whole
+    if whole.stype != "default":
+        dense = _overlaid(whole.tostype("default"), first.tostype("default"))
+        return _stored_as(dense, whole.stype)
+    first.copyto(whole[: len(first)])
+    return whole
+
+
+def _stored_as(dense: NDArray, stype: str) -> NDArray:
+    """As ``tostype``, but keeps rows of zeros: optimisers index a row-sparse state as if dense."""
+    if stype != "row_sparse":
+        return dense.tostype(stype)
+    rows = mx.nd.arange(len(dense), ctx=dense.ctx, dtype="int64")
+    return mx.nd.sparse.row_sparse_array((dense, rows), dense.shape, dense.ctx, dense.dtype)
+
+
+def _to_mxnet(array: np.ndarray[Any, Any]) -> NDArray:
+    return mx.nd.array(array, mx.cpu(), array.dtype)
+
+
+def _text(arrays: Mapping[str, Any]) -> str:
+    parts = [f"{name} {type_name(a.dtype)}{list(a.shape)}" for name, a in arrays.items()]
+    return ", ".join(parts) or "nothing"
