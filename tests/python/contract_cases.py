@@ -9,6 +9,15 @@ each_record = pytest.mark.parametrize("record", RECORDS, ids=lambda record: reco
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
 each_mode = pytest.mark.parametrize("mode", modes.MODES)
 
+WITHOUT_RECORD = {
+    "_mxop_accumulate": "takes a sparse array, and computes nothing",
+    "_mxop_follow": "changes an input",
+    "_mxop_runtime_info": "has no inputs",
+    "_mxop_select_classes": "has only integer arrays",
+    "_mxop_with_gradient": "has only a gradient: see test_second_order_training.py",
+    "mxop_patch_second_order": "computes nothing: see test_second_order_loading.py",
+}
+
 
 def each(kind, keep=lambda record, item: True):
     """Parametrises over the items in the records' lists of that name."""

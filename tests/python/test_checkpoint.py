@@ -3,19 +3,15 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 import pytest
 
 import mxop_ext
+from checkpoint_cases import CLASSES, DIM, FORMAT_1, TWO
 from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
 from mxop_ext.training.checkpoint import files
-
-CLASSES, DIM = 7, 3
-# Written by two ranks, and never to be written again: later releases must go on opening it.
-FORMAT_1 = Path(__file__).parent / "mpi" / "checkpoint-format-1"
 
 
 class SparseHistory(mx.optimizer.Optimizer):
@@ -76,7 +72,6 @@ def partial():
     return gluon.PartialFC(CLASSES, sample_rate=0.5, in_units=DIM)
 
 
-TWO = [mx.cpu(0), mx.cpu(1)]
 RUNS = {
     **{
         name: lambda name=name: Run(name)

@@ -12,11 +12,11 @@ from unittest import mock
 import mxnet as mx
 import pytest
 
+from checkpoint_cases import FORMAT_1
 from mpi.launch import HERE, run
 from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
 from mxop_ext.training.checkpoint import files
 from mxop_ext.training.checkpoint.folder import LOCK, new_save
-from test_checkpoint import FORMAT_1
 
 
 def save(folder, step, **options):

@@ -12,9 +12,9 @@ from mxnet.contrib import amp
 from mxnet.gluon import nn
 
 import mxop_ext
+from checkpoint_cases import CLASSES, DIM, FORMAT_1, TWO
 from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
 from mxop_ext._mxnet.optimizer_state import OptimizerState
-from test_checkpoint import CLASSES, DIM, FORMAT_1, TWO
 
 pytestmark = pytest.mark.filterwarnings("error:.*_checkpoint")
 

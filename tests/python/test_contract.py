@@ -12,10 +12,9 @@ import checks
 import modes
 import mxop_ext
 import registry
-from contract_cases import each, each_dtype, each_mode, each_record, first_example
+from contract_cases import WITHOUT_RECORD, each, each_dtype, each_mode, each_record, first_example
 from mxop_ext._mxnet.operators import operator_function
 from records import RECORDS
-from test_contract_unusual import WITHOUT_RECORD
 
 pytestmark = pytest.mark.contract
 

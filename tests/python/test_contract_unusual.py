@@ -15,14 +15,6 @@ from mxop_ext._mxnet.operators import invoke, operator_function
 
 pytestmark = pytest.mark.contract
 
-WITHOUT_RECORD = {
-    "_mxop_accumulate": "takes a sparse array, and computes nothing",
-    "_mxop_follow": "changes an input",
-    "_mxop_runtime_info": "has no inputs",
-    "_mxop_select_classes": "has only integer arrays",
-    "_mxop_with_gradient": "has only a gradient: see test_second_order_training.py",
-    "mxop_patch_second_order": "computes nothing: see test_second_order_loading.py",
-}
 each_way = pytest.mark.parametrize(
     "flags",
     [{"active": False}, {}, {"static_alloc": True}, {"static_alloc": True, "static_shape": True}],

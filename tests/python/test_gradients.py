@@ -7,24 +7,8 @@ import numpy as np
 import pytest
 from mxnet.contrib import amp
 
+from gradient_helpers import TWO, dense, norm_of, scale_losses_of
 from mxop_ext import clip_global_norm, gluon
-
-TWO = [mx.cpu(0), mx.cpu(1)]
-
-
-def dense(grad):
-    return (grad if grad.stype == "default" else grad.tostype("default")).asnumpy().astype(float)
-
-
-def norm_of(arrays):
-    return np.sqrt(sum(np.sum(array**2) for array in arrays))
-
-
-def scale_losses_of(trainer):
-    """As amp.init_trainer, which wants amp.init to have changed the whole process."""
-    trainer._amp_loss_scaler = amp.loss_scaler.LossScaler()
-    trainer._amp_original_scale = trainer._scale
-    return trainer
 
 
 def after_backward(contexts, split=False, scaled=False, **options):

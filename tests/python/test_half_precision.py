@@ -12,8 +12,8 @@ from mxnet.contrib.amp.amp import bfloat16
 import checks
 import modes
 import mxop_ext
+from margin_loss_step import run
 from records.margin_softmax_loss import MIXED, RECORD, example, permitted, to_bfloat16
-from test_margin_softmax_loss import run
 
 PERMISSIONS = ["tf32", "float16"]
 

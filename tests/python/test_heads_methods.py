@@ -10,9 +10,9 @@ import pytest
 import checks
 import head_references as ref
 import modes
+from head_cases import CLASSES, DIM, LABEL, make_data, whole
 from modes import to_nd
 from mxop_ext import gluon
-from test_heads_family import CLASSES, DIM, LABEL, make_data, whole
 
 TWO = [mx.cpu(0), mx.cpu(1)]
 DATA, CENTRES = make_data("float32"), np.random.default_rng(0).standard_normal((CLASSES, DIM))

@@ -7,9 +7,9 @@ from mxnet.contrib.amp.amp import bfloat16
 
 import checks
 import head_references as ref
+from head_cases import DIM, LABEL, MARGINS, exported, make_data
 from modes import to_nd
 from mxop_ext import gluon
-from test_heads_family import DIM, LABEL, MARGINS, exported, make_data
 
 DATA = make_data("float32")
 each_mode = pytest.mark.parametrize("mode", ["imperative", "hybridized", "static", "exported"])

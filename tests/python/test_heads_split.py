@@ -11,10 +11,7 @@ from mxnet.contrib import amp
 import checks
 import head_references as ref
 import modes
-from modes import to_nd
-from mxop_ext import distributed, gluon
-from records.margin_softmax_loss import RECORD
-from test_heads_family import (
+from head_cases import (
     CASES,
     CLASSES,
     DIM,
@@ -25,6 +22,9 @@ from test_heads_family import (
     make_data,
     whole,
 )
+from modes import to_nd
+from mxop_ext import distributed, gluon
+from records.margin_softmax_loss import RECORD
 
 TWO = [mx.cpu(0), mx.cpu(1)]
 CUTS = [slice(0, 3), slice(3, None)]

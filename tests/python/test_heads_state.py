@@ -9,10 +9,10 @@ import pytest
 import checks
 import head_references as ref
 import modes
+from head_cases import CASES, CLASSES, DIM, LABEL, make, make_data
 from modes import to_nd
 from mxop_ext import gluon
 from records.margin_softmax_loss import RECORD
-from test_heads_family import CASES, CLASSES, DIM, LABEL, make, make_data
 
 DATA = make_data("float32")
 

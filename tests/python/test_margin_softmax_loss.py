@@ -9,24 +9,11 @@ from hypothesis import strategies as st
 import checks
 import modes
 import mxop_ext
-from records.compare import computed_in
+from margin_loss_step import run
 from records.margin_softmax_loss import FALLBACKS, RECORD, WITH_SAMPLE_MARGINS, example
 
 pytestmark = pytest.mark.kernel
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
-
-
-def run(data, weight, label, dtype="float32", **options):
-    """The outputs and the gradients of the losses' sum."""
-    inputs = [np.asarray(data, dtype), np.asarray(weight, dtype), np.asarray(label, "int32")]
-    function = functools.partial(mxop_ext.margin_softmax_loss, **options)
-    outputs, grads = modes.imperative(
-        function,
-        inputs,
-        ["write", "write", "null"],
-        [np.ones(len(label), computed_in(dtype)), None],
-    )
-    return *outputs, *grads[:2]
 
 
 # From PyTorch in float64.

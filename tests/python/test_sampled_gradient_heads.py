@@ -11,7 +11,7 @@ import pytest
 import modes
 from checks import assert_close
 from mxop_ext import distributed, gluon
-from test_sampled_gradient import CLASSES, DIM, assert_unbiased, problem
+from sampled_gradient_cases import CLASSES, DIM, assert_unbiased, problem
 
 DEVICES = [mx.cpu(0), mx.cpu(1), mx.cpu(0)]
 HEADS = {
@@ -137,7 +137,7 @@ def test_an_exported_head_still_draws(tmp_path):
 
 MIRRORED = """
 import mxnet as mx, numpy as np, mxop_ext
-from test_sampled_gradient import OPTIONS, assert_unbiased, exact_gradients, problem
+from sampled_gradient_cases import OPTIONS, assert_unbiased, exact_gradients, problem
 inputs = dict(zip("xwy", problem()))
 loss = mxop_ext.margin_softmax_loss(*map(mx.sym.var, inputs), gradient_samples=10, **OPTIONS)
 arrays = {name: mx.nd.array(array, dtype=array.dtype) for name, array in inputs.items()}

@@ -8,11 +8,11 @@ import mxnet as mx
 import numpy as np
 from mxnet.contrib import amp
 
+from gradient_helpers import TWO, dense, norm_of, scale_losses_of
 from mpi.common import CLASSES, DIM, LAST, RANK, SIZE, WORLD, problem, raises, sharded, to_nd
 from mxop_ext import clip_global_norm, gluon
 from mxop_ext._mpi import exchange
 from mxop_ext.distributed import broadcast_parameters, sum_gradients
-from test_gradients import TWO, dense, norm_of, scale_losses_of
 
 ALL_RANKS = sum(range(SIZE + 1))
 
