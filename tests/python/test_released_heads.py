@@ -1,4 +1,4 @@
-"""Programs and files from commit dc30327, which wrote released-heads/ after one training call."""
+"""Programs and files from commits dc30327 and 0e351c1, which saved heads after a training call."""
 
 import contextlib
 import json
@@ -8,39 +8,115 @@ import mxnet as mx
 import numpy as np
 import pytest
 
+from modes import as_list
 from mxop_ext import distributed, gluon
+from released import unpack_0e351c1
 
-FOLDER = Path(__file__).with_name("released-heads")
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+TWO = [mx.cpu(0), mx.cpu(1)]
+GRAPHS = [
+    "AdaFace",
+    "AmSoftmax",
+    "ArcFace",
+    "ClassMarginFace",
+    "CosFace",
+    "ElasticFace",
+    "MagFace",
+    "MarginSoftmaxLoss",
+    "SphereFace",
+    "SubCenterArcFace",
+]
+EXPORTED = {"dc30327": GRAPHS, "0e351c1": [*GRAPHS, "CurricularFace"]}
+SAVED = {
+    "dc30327": [*GRAPHS, "PartialFC", "ShardedMarginSoftmax"],
+    "0e351c1": [*GRAPHS, "CurricularFace", "PartialFC", "AdaFace-devices"],
+}
 SPECIAL = {
+    "AdaFace-devices": lambda: gluon.AdaFace(3, devices=TWO),
     "ClassMarginFace": lambda: gluon.ClassMarginFace([0, 0, 0]),
     "PartialFC": lambda: gluon.PartialFC(3, 0.5, m2=0.5),
     "ShardedMarginSoftmax": lambda: distributed.ShardedMarginSoftmax(3, in_units=3, m2=0.5),
 }
 
 
-def assert_gives_the_saved_losses(block, name):
-    loss = block(mx.nd.array(EXPECTED["data"]), mx.nd.array(EXPECTED["label"]))
-    np.testing.assert_allclose(loss.asnumpy(), EXPECTED["losses"][name], rtol=1e-5, atol=1e-6)
+def each_head(names):
+    pairs = [(release, name) for release in names for name in names[release]]
+    return pytest.mark.parametrize(("release", "name"), pairs)
 
 
-@pytest.mark.parametrize("name", EXPECTED["losses"])
-def test_parameters_load(name):
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    return unpack_0e351c1(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture
+def folder(release, unpacked):
+    folders = {"dc30327": Path(__file__).with_name("released-heads"), "0e351c1": unpacked / "heads"}
+    return folders[release]
+
+
+def expected_in(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def batch_in(folder):
+    return [mx.nd.array(expected_in(folder)[key]) for key in ("data", "label")]
+
+
+def assert_gives_the_saved_losses(block, folder, name):
+    batch = batch_in(folder)
+    if name.endswith("-devices"):
+        batch = [[array.as_in_context(TWO[0])] for array in batch]
+    [loss] = as_list(block(*batch))
+    expected = expected_in(folder)["losses"][name]
+    np.testing.assert_allclose(loss.asnumpy(), expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("release", SAVED)
+def test_no_stored_head_is_left_out(release, folder):
+    assert set(expected_in(folder)["losses"]) == set(SAVED[release])
+    assert {path.stem[:-7] for path in folder.glob("*-symbol.json")} == set(EXPORTED[release])
+
+
+@each_head(SAVED)
+def test_parameters_load(folder, name):
     head = SPECIAL[name]() if name in SPECIAL else getattr(gluon, name)(3)
-    head.load_parameters(f"{FOLDER}/{name}.params", ctx=mx.current_context())
-    assert_gives_the_saved_losses(head, name)
+    head.load_parameters(f"{folder}/{name}.params", ctx=mx.current_context())
+    assert_gives_the_saved_losses(head, folder, name)
 
 
-@pytest.mark.parametrize("name", [path.stem[:-7] for path in sorted(FOLDER.glob("*-symbol.json"))])
-def test_exported_graphs_load_and_train(name):
-    files = f"{FOLDER}/{name}-symbol.json", ["data0", "data1"], f"{FOLDER}/{name}-0000.params"
+@each_head(EXPORTED)
+def test_exported_graphs_load_and_train(folder, name):
+    files = f"{folder}/{name}-symbol.json", ["data0", "data1"], f"{folder}/{name}-0000.params"
     block = mx.gluon.SymbolBlock.imports(*files, ctx=mx.current_context())
-    assert_gives_the_saved_losses(block, name)
+    assert_gives_the_saved_losses(block, folder, name)
+    batch = batch_in(folder)
     with mx.autograd.record():
-        loss = block(mx.nd.array(EXPECTED["data"]), mx.nd.array(EXPECTED["label"]))
+        loss = block(*batch)
     loss.backward()
     [weight] = [p for p in block.collect_params().values() if p.grad_req != "null"]
     assert np.abs(weight.grad().asnumpy()).max() > 0
+
+
+def test_a_trainer_goes_on_from_its_saved_states(unpacked):
+    """Commit 0e351c1 saved after two steps, and noted the weights after the third."""
+    folder = unpacked / "trainer"
+    expected = expected_in(folder)
+    net = mx.gluon.nn.Dense(3, in_units=3, prefix="net_")
+    head = gluon.ArcFace(5, in_units=3, scale=4.0, devices=TWO, prefix="head_")
+    net.load_parameters(f"{folder}/net.params", ctx=TWO)
+    head.load_parameters(f"{folder}/head.params")
+    params = {**net.collect_params(), **head.collect_params()}
+    trainer = gluon.Trainer(params, "adam")  # The learning rate comes from the file too.
+    trainer.load_states(f"{folder}/adam.states")
+    data, labels = (mx.gluon.utils.split_and_load(array, TWO) for array in batch_in(folder))
+    with mx.autograd.record():
+        losses = head([net(part) for part in data], labels)
+    mx.autograd.backward(losses)
+    trainer.step(4)
+    assert params.keys() == expected["weights"].keys()
+    for name, weight in expected["weights"].items():
+        for copy in params[name].list_data():
+            np.testing.assert_allclose(copy.asnumpy(), weight, rtol=1e-5, atol=1e-6, err_msg=name)
 
 
 def test_subclasses_keep_their_own_attributes_and_children():

@@ -20,6 +20,7 @@ from mxop_ext.distributed import (
     sum_gradients,
 )
 from mxop_ext.training.checkpoint import files
+from released import unpack_0e351c1
 
 CLASSES = 23
 OPTIMIZERS = {"sgd": {"momentum": 0.9}, "adam": {}}
@@ -319,3 +320,43 @@ def check_another_ranks_parameter_file_is_refused(folder):
         mx.nd.save(own + "-old", arrays)
         way(loaded)[1](own + "-old")
         assert (loaded[0].weight.data() == 2 * saved[0].weight.data()).asnumpy().all()
+
+
+def check_released_parameter_files_load_on_their_own_rank(folder):
+    """Commit 0e351c1 wrote them on two ranks: centres that count up, and -1 - rank in the neck."""
+    pair = WORLD.Split(RANK // 2)
+    if pair.size != 2:
+        return
+    shards = unpack_0e351c1(folder / str(RANK)) / "shards"
+    centres = np.arange(24).reshape(2, 4, 3)[pair.rank]
+
+    def values(net):
+        return [param.data().asnumpy() for param in (net[0].weight, *net[1].weights)]
+
+    ways = {
+        "head": lambda net, path: net[1].load_parameters(path),
+        "parent": lambda net, path: net.load_parameters(path),
+        "dictionary": lambda net, path: net[1].collect_params().load(path),
+        "stripped-dictionary": lambda net, path: (
+            net[1].collect_params().load(path, restore_prefix="head_")
+        ),
+        "devices": lambda net, path: net[1].load_parameters(path),
+        "parent-dictionary": lambda net, path: net.collect_params().load(path),
+    }
+    for name, load in ways.items():
+        devices = [mx.cpu(0), mx.cpu(1)] if name == "devices" else None
+        head = gluon.MarginSoftmaxLoss(8, in_units=3, comm=pair, devices=devices, prefix="head_")
+        net = mx.gluon.nn.Sequential(prefix="net_")
+        net.add(mx.gluon.nn.Dense(3, in_units=2, use_bias=False, prefix="neck_"), head)
+        net.initialize()
+        own, other = (f"{shards}/{name}-{rank}.params" for rank in (pair.rank, 1 - pair.rank))
+        before = values(net)
+        if name != "parent-dictionary":  # That file has no range.
+            with raises(ValueError, f"but this rank has classes {4 * pair.rank} up to"):
+                load(net, other)
+            np.testing.assert_equal(values(net), before, err_msg=name)
+        load(net, own)
+        neck, *weights = values(net)
+        np.testing.assert_array_equal(np.concatenate(weights), centres, err_msg=name)
+        expected = -1 - pair.rank if name.startswith("parent") else before[0]
+        np.testing.assert_array_equal(neck, expected, err_msg=name)
