@@ -58,7 +58,7 @@ def convert(graph: Graph, dynamic: bool) -> Draft:
     newest, errors = onnx.defs.onnx_opset_version(), []
     first = max([_OPSET, *opsets_of_programs({node["op"] for node in graph.nodes})])
     for opset in range(min(first, newest), newest + 1):
-        draft = Draft(graph, opset, dynamic, registered(opset))
+        draft = Draft(graph, opset, dynamic)
         try:
             for place, source in enumerate(graph.nodes):
                 if source["op"] != "null":
@@ -73,7 +73,7 @@ def convert(graph: Graph, dynamic: bool) -> Draft:
 def _translate(node: Node) -> None:
     operator, draft = node.operator, node.draft
     refusal = f"Cannot export the {operator} named {node.name!r} to ONNX"
-    theirs = draft.registered.get(operator)
+    theirs = registered(draft.opset).get(operator)
     programs = theirs is not None and not is_mxnets(theirs)
     translation = run_registered if programs else TRANSLATIONS.get(operator, run_registered)
     try:
@@ -106,8 +106,8 @@ def _name_outputs(node: Node, results: Any) -> None:
 def _check(node: Node) -> None:
     """Has ONNX infer the outputs' types and shapes, and compare them with MXNet's."""
     read = {name for step in node.made for name in step.input}
-    known = [node.draft.values[name] for name in read if name in node.draft.values]
-    inputs = [declaration(value, value.shape) for value in known]
+    values = node.draft.graph.values
+    inputs = [declaration(values[name], values[name].shape) for name in read if name in values]
     # An array of zeros or ones may leave a size to broadcasting.
     outputs = [
         declaration(value, value.shape if node.inputs else [None] * len(value.shape))

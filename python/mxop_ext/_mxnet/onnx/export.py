@@ -20,7 +20,7 @@ except ImportError as error:  # The newest onnx would bring a NumPy that MXNet c
     ) from error
 
 from .convert import convert, declaration, model_of, operators, require_known_operators
-from .graph import Graph
+from .graph import Graph, claim
 from .node import Draft
 
 
@@ -92,12 +92,12 @@ def _declared_shapes(shapes: Sequence[Any], dynamic: bool, open_shapes: Any) -> 
 
 
 def _model(draft: Draft, input_shapes: dict[str, Any]) -> Any:
-    values = draft.values
+    values = draft.graph.values
     inputs = [declaration(values[name], shape) for name, shape in input_shapes.items()]
     outputs = {}
-    for value in (draft.graph.values[head] for head in draft.graph.heads):
+    for value in (draft.graph.outputs[place][result] for place, result in draft.graph.heads):
         if value.name in outputs:
-            name = draft.names.new(value.name)
+            name = claim(value.name, draft.names)
             draft.nodes.append(onnx.helper.make_node("Identity", [value.name], [name], name))
             value = dataclasses.replace(value, name=name)
         shape = [None] * len(value.shape) if draft.dynamic else value.shape

@@ -1,4 +1,4 @@
-"""An MXNet graph as the translations need it: with a unique name, shape and type for each value."""
+"""Reads an MXNet graph: the options of each node, and a name, shape and type for each value."""
 
 from __future__ import annotations
 
@@ -32,19 +32,12 @@ class Value:
     dtype: np.dtype[Any]
 
 
-class Names:
-    """Hands out each name once. ONNX knows a value by its name alone, and MXNet repeats names."""
-
-    def __init__(self, taken: Sequence[str]) -> None:
-        self._taken = set(taken)
-
-    def new(self, wish: str) -> str:
-        """Returns `wish`, with a number if it is taken."""
-        name = wish
-        while name in self._taken:
-            wish = name = f"{wish}~{len(self._taken)}"
-        self._taken.add(name)
-        return name
+def claim(name: str, taken: set[str]) -> str:
+    """Takes a name, with a number if need be. ONNX's must be unique, and MXNet repeats its own."""
+    while name in taken:
+        name += f"~{len(taken)}"
+    taken.add(name)
+    return name
 
 
 class Graph:
@@ -55,7 +48,7 @@ class Graph:
         heads: The symbol's outputs.
         params: The parameters that it has, by their plain names.
         labels: The inputs that only training reads.
-        values: After `infer`, every value that is read or is an output.
+        values: After `infer`, every value that is read or is an output, by its name.
         outputs: The same for each node, by their place among its results.
     """
 
@@ -76,7 +69,7 @@ class Graph:
         ]
         read = {self.nodes[source[0]]["name"] for source in [*sources, *self.heads]}
         self.labels = set(self._inputs) - read
-        self.values: dict[Entry, Value] = {}
+        self.values: dict[str, Value] = {}
         self.outputs: list[dict[int, Value]] = [{} for _ in self.nodes]
 
     def _merge_variables_of_one_name(self) -> None:
@@ -118,18 +111,42 @@ class Graph:
         _, all_dtypes, _ = everything.infer_type(
             **{name: value.dtype for name, value in self.params.items()}, **dtypes
         )
-        names = Names(everything.list_inputs())
-        for entry, name, shape, dtype in zip(
+        taken = set(everything.list_inputs())
+        for (place, result), name, shape, dtype in zip(
             entries, everything.list_outputs(), all_shapes, all_dtypes
         ):
-            if (node := self.nodes[entry[0]])["op"] != "null":
-                name = names.new(_output_name(node, name, entry[1]))
-            value = Value(name, shape, np.dtype(dtype))
-            self.values[entry] = self.outputs[entry[0]][entry[1]] = value
+            # Programs ask for an output by the name that MXNet's own exporter gives it.
+            if (node := self.nodes[place])["op"] == "RNN":
+                name = claim(f"{node['name']}{result or ''}", taken)
+            elif node["op"] != "null":
+                name = claim(re.sub(r"_output(\d*)$", r"\1", name), taken)
+            self.values[name] = self.outputs[place][result] = Value(name, shape, np.dtype(dtype))
 
 
-def _output_name(node: dict[str, Any], listed: str, place: int) -> str:
-    """Returns the name that MXNet's own exporter gives, by which programs ask for an output."""
-    if node["op"] == "RNN":
-        return f"{node['name']}{place or ''}"
-    return re.sub(r"_output(\d*)$", r"\1", listed)
+def options_of(node: dict[str, Any]) -> dict[str, Any]:
+    """Returns each of a node's options as MXNet reads it, whether given or not.
+
+    A graph stores the text that its author wrote: ``1`` or ``True``, ``3`` or ``[3]``, or nothing.
+    """
+    given, declared = node.get("attrs", {}), mx.operator.get_operator_arguments(node["op"])
+    options = {}
+    for name, description in zip(declared.names, declared.types):
+        kind, has_default, default = description.partition("default=")  # int, optional, default='1'
+        if name in given or has_default:
+            options[name] = _parse(given.get(name, default.strip("'")), kind)
+    return options
+
+
+def _parse(text: str, kind: str) -> Any:
+    text = text.strip()
+    if text == "None":
+        return None
+    if kind.startswith("boolean"):
+        return text.lower() in ("true", "1")
+    if kind.startswith(("int", "long")):
+        return int(text.removesuffix("L"))
+    if kind.startswith(("float", "double")):
+        return float(text)
+    if kind.startswith("Shape"):
+        return tuple(None if n == "None" else int(n) for n in re.findall(r"None|-?\d+", text))
+    return text

@@ -8,8 +8,7 @@ from typing import Any, Callable, Union
 import numpy as np
 from onnx import helper, numpy_helper
 
-from .graph import Graph, Names
-from .options import options_of
+from .graph import Graph, claim, options_of
 
 #: For a slice: beyond the end of any axis.
 END = 2**63 - 1
@@ -21,16 +20,11 @@ def type_code(dtype: Any) -> int:
 
 
 class Draft:
-    """An ONNX graph under construction, for one operator set.
+    """An ONNX graph under construction. With `dynamic` it must serve other shapes too."""
 
-    With `dynamic` the model must serve other shapes too. `registered` has the functions of MXNet's
-    registry by operator.
-    """
-
-    def __init__(self, graph: Graph, opset: int, dynamic: bool, registered: dict[str, Any]) -> None:
-        self.graph, self.opset, self.dynamic, self.registered = graph, opset, dynamic, registered
-        self.values = {value.name: value for value in graph.values.values()}
-        self.names = Names(list(self.values))
+    def __init__(self, graph: Graph, opset: int, dynamic: bool) -> None:
+        self.graph, self.opset, self.dynamic = graph, opset, dynamic
+        self.names = set(graph.values)
         self.nodes: list[Any] = []
         self.weights = {name: value.asnumpy() for name, value in graph.params.items()}
         self.constants = [numpy_helper.from_array(v, name) for name, v in self.weights.items()]
@@ -50,12 +44,12 @@ class Node:
         self.draft, self.place, self.source = draft, place, draft.graph.nodes[place]
         self.name: str = self.source["name"]
         self.operator: str = self.source["op"]
-        self.options = options_of(self.operator, self.source.get("attrs", {}))
-        self.operands = [draft.graph.values[s[0], s[1]] for s in self.source["inputs"]]
-        self.inputs = [value.name for value in self.operands]
-        self.shapes = [value.shape for value in self.operands]
+        self.options = options_of(self.source)
+        operands = [draft.graph.outputs[s[0]][s[1]] for s in self.source["inputs"]]
+        self.inputs = [value.name for value in operands]
+        self.shapes = [value.shape for value in operands]
         self.ranks = [len(shape) for shape in self.shapes]
-        self.dtypes = [value.dtype for value in self.operands]
+        self.dtypes = [value.dtype for value in operands]
         self.outputs = draft.graph.outputs[place]
         self.dtype = self.outputs[min(self.outputs)].dtype
         self.made: list[Any] = []
@@ -63,7 +57,7 @@ class Node:
 
     def new_name(self) -> str:
         """Returns a name that no value has."""
-        return self.draft.names.new(f"{self.name}/{len(self.made) + len(self.constants)}")
+        return claim(f"{self.name}/{len(self.made) + len(self.constants)}", self.draft.names)
 
     def add_many(self, count: int, operator: str, *inputs: str, **attributes: Any) -> list[str]:
         """Adds an ONNX node with `count` outputs."""
@@ -137,10 +131,8 @@ class Node:
     def refuse(self, *options: str) -> None:
         """Refuses the node if one of these options is set."""
         for name in options:
-            if self.options[name] not in (None, ()) and self.options[name] is not False:
-                raise NotImplementedError(
-                    f"there is no translation for {name}={self.options[name]}"
-                )
+            if (value := self.options[name]) not in (None, ()) and value is not False:
+                raise NotImplementedError(f"there is no translation for {name}={value}")
 
 
 #: Adds a node's ONNX nodes, and returns the name of its output, or those of several.

@@ -69,7 +69,7 @@ def is_mxnets(translation: Any) -> bool:
 def run_registered(node: Node, **changed_options: Any) -> list[str]:
     """Translates a node with the registry's function, and returns the names of its outputs."""
     draft, name = node.draft, node.name + _MARK
-    translation, source = draft.registered[node.operator], {**node.source, "name": name}
+    translation, source = registered(draft.opset)[node.operator], {**node.source, "name": name}
     if is_mxnets(translation):  # They know one spelling of each value, and guess at the defaults.
         options = {**node.options, **changed_options}
         source["attrs"] = {key: str(v) for key, v in options.items() if v not in (None, ())}
