@@ -26,24 +26,16 @@ def patch_onnx() -> None:
         ['Flatten', 'ReduceSumSquare']
     """
     if mx.__version__.startswith("1.9."):  # Other versions have other exporters.
-        module = mx.onnx.mx2onnx._export_model
-        for function, forward in (
-            (module.export_model, _export_model),
-            (module.get_operator_support, _get_operator_support),
-        ):
+        for name in ("export_model", "get_operator_support"):
             # The function keeps its identity, since other modules may have imported it already.
+            function = getattr(mx.onnx.mx2onnx._export_model, name)
             function.__signature__ = inspect.signature(function)
-            function.__code__, function.__defaults__ = forward.__code__, None
+            function.__code__, function.__defaults__ = _forward.__code__, None
+            function.__kwdefaults__ = {"_name": name}
 
 
-# These two run with the globals of MXNet's module, so their imports are absolute.
-def _export_model(*arguments: Any, **options: Any) -> str:
-    from mxop_ext._mxnet.onnx.export import export_model
+def _forward(*arguments: Any, _name: str, **options: Any) -> Any:
+    """Runs with the globals of MXNet's module, so its import is absolute."""
+    from mxop_ext._mxnet.onnx import export
 
-    return export_model(*arguments, **options)
-
-
-def _get_operator_support(*arguments: Any, **options: Any) -> list[str]:
-    from mxop_ext._mxnet.onnx.export import get_operator_support
-
-    return get_operator_support(*arguments, **options)
+    return getattr(export, _name)(*arguments, **options)

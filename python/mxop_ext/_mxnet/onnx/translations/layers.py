@@ -31,23 +31,23 @@ def _convolution(node: Node) -> str:
 
 @translates("LeakyReLU")
 def _leaky_relu(node: Node) -> str | list[str]:
-    value, options = node.inputs[0], node.options
-    slopes = node.number(options["slope"])
-    if options["act_type"] == "prelu":
+    value, kind = node.inputs[0], node.options["act_type"]
+    slopes = node.number(node.options["slope"])
+    if kind == "prelu":
         # ONNX would lay the slopes along the last axis, and MXNet has one for each channel.
         rank, slopes_rank = node.ranks
         slopes = node.along("Unsqueeze", node.inputs[1], range(slopes_rank, rank - 1))
-    if options["act_type"] in ("leaky", "prelu") and node.dtype == np.float64:
+    if kind in ("leaky", "prelu") and node.dtype == np.float64:
         positive = node.add("Greater", value, node.number(0))  # onnxruntime has neither for these.
         return node.add("Where", positive, value, node.add("Mul", value, slopes))
-    if options["act_type"] == "prelu":
+    if kind == "prelu":
         return node.add("PRelu", value, slopes)
-    if options["act_type"] == "gelu":
+    if kind == "gelu":
         erf = node.add("Erf", node.add("Div", value, node.number(math.sqrt(2))))
         twice = node.add("Mul", value, node.add("Add", erf, node.number(1)))
         return node.add("Mul", twice, node.number(0.5))
-    if options["act_type"] == "rrelu":
-        raise NotImplementedError("there is no translation for act_type=rrelu")
+    if kind == "rrelu":
+        node.refuse("act_type")
     return run_registered(node)
 
 
@@ -69,6 +69,5 @@ def _bilinear_resize(node: Node) -> str:
     unused, sizes = node.constant([], np.float32), node.vector(node.sizes(data, [0, 1]), size)
     places = "align_corners" if options["align_corners"] else "pytorch_half_pixel"
     how = {"mode": "linear", "coordinate_transformation_mode": places}
-    return node.cast(
-        node.add("Resize", data, unused, unused, sizes, **how), node.dtype, of=node.dtypes[0]
-    )
+    resized = node.add("Resize", data, unused, unused, sizes, **how)
+    return node.cast(resized, node.dtype, of=node.dtypes[0])

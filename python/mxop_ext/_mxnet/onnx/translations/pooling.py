@@ -19,35 +19,28 @@ from ..node import Node, translates
 def _pooling(node: Node) -> str:
     rank, channels_last = node.ranks[0], (node.options["layout"] or "").endswith("C")
     order = [0, rank - 1, *range(1, rank - 1)] if channels_last else list(range(rank))
-    windows = _WholeImage(node) if node.options["global_pool"] else _Windows(node)
     kind, value = node.options["pool_type"], node.transpose(node.inputs[0], order)
-    if kind == "max":
-        value = windows.largest(value)
+    if kind in ("max", "avg") and node.options["global_pool"]:
+        value = node.add("GlobalMaxPool" if kind == "max" else "GlobalAveragePool", value)
+    elif kind == "max":
+        value = _Windows(node).largest(value)
     elif kind == "avg":
-        value = windows.mean(value)
+        value = _Windows(node).mean(value)
     elif kind == "sum":
-        value = windows.total(value, node.dtype)
+        value = _total(node, value, node.dtype)
     else:  # Unlike ONNX's LpPool, MXNet keeps the signs for an odd p.
         p, wide = node.options["p_value"], np.promote_types(node.dtype, np.float32)
         powers = node.add("Pow", node.cast(value, wide, of=node.dtype), node.constant(p, wide))
-        sums = windows.total(powers, wide)
+        sums = _total(node, powers, wide)
         root = node.add("Pow", node.add("Abs", sums), node.constant(1 / p, wide))
         value = node.cast(node.add("Mul", node.add("Sign", sums), root), node.dtype, of=wide)
     return node.transpose(value, np.argsort(order).tolist())
 
 
-class _WholeImage:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-
-    def largest(self, value: str) -> str:
-        return self._node.add("GlobalMaxPool", value)
-
-    def mean(self, value: str) -> str:
-        return self._node.add("GlobalAveragePool", value)
-
-    def total(self, value: str, dtype: object) -> str:
-        return self._node.along("ReduceSum", value, range(2, self._node.ranks[0]))
+def _total(node: Node, value: str, dtype: object) -> str:
+    if node.options["global_pool"]:
+        return node.along("ReduceSum", value, range(2, node.ranks[0]))
+    return _Windows(node).total(value, dtype)
 
 
 class _Windows:

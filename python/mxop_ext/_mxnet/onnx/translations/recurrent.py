@@ -22,15 +22,13 @@ def _parameters(node: Node, directions: int) -> list[list[str]]:
     """
     size, gates = node.options["state_size"], _CELLS[node.options["mode"]][1]
     widths = [node.shapes[0][2], *[directions * size] * (node.options["num_layers"] - 1)]
-    offset = 0
+    vector, offset = node.inputs[1], 0
 
     def next_gates(width: int) -> list[str]:
         nonlocal offset
         start, step = offset, size * width
         offset += len(gates) * step
-        return [
-            node.part(node.inputs[1], 0, start + g * step, start + (g + 1) * step) for g in gates
-        ]
+        return [node.part(vector, 0, start + g * step, start + (g + 1) * step) for g in gates]
 
     def joined(parts: list[list[str]], *shape: int) -> str:
         flat = node.add("Concat", *itertools.chain(*parts), axis=0)

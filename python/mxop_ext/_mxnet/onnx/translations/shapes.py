@@ -46,19 +46,13 @@ def _swap_axes(node: Node) -> str:
     return node.swap(node.inputs[0], node.ranks[0], node.options["dim1"], node.options["dim2"])
 
 
-def _flipped(node: Node, axes: tuple[int, ...]) -> str:
+@translates("reverse", "SequenceReverse")
+def _flip(node: Node) -> str | list[str]:
+    if node.options.get("use_sequence_length"):
+        return run_registered(node)
+    axes = node.options["axis"] if node.operator == "reverse" else (0,)
     last, before_first = (node.constant([place] * len(axes)) for place in (-1, -END))
     return node.add("Slice", node.inputs[0], last, before_first, node.constant(axes), last)
-
-
-@translates("reverse")
-def _flip(node: Node) -> str:
-    return _flipped(node, node.options["axis"])
-
-
-@translates("SequenceReverse")
-def _sequence_reverse(node: Node) -> str | list[str]:
-    return run_registered(node) if node.options["use_sequence_length"] else _flipped(node, (0,))
 
 
 @translates("slice")
