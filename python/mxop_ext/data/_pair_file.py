@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,9 +66,6 @@ _STAND_INS: dict[tuple[str, str], Any] = {
 
 
 class _PlainData(pickle.Unpickler):
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__(file, encoding="bytes")  # Python 2's strings hold the images.
-
     def find_class(self, module: str, name: str) -> Any:
         key = module.replace("numpy._core", "numpy.core"), name  # NumPy 2 renamed that module.
         if key not in _STAND_INS:
@@ -85,11 +82,10 @@ def _image(item: Any) -> bytes:
 
 
 def _pairs(content: Any) -> tuple[list[bytes], NDArray[np.bool_]]:
-    if not isinstance(content, (list, tuple)) or len(content) != 2:
-        raise ValueError("it must hold a list of images and a list of flags")
-    images, flags = content
+    is_two = isinstance(content, (list, tuple)) and len(content) == 2
+    images, flags = content if is_two else (None, None)
     flags = flags.values.tolist() if isinstance(flags, _Array) else flags
-    if not all(isinstance(part, (list, tuple)) for part in (images, flags)):
+    if not isinstance(images, (list, tuple)) or not isinstance(flags, (list, tuple)):
         raise ValueError("it must hold a list of images and a list of flags")
     if not all(isinstance(flag, (int, float)) and flag in (0, 1) for flag in flags):
         raise ValueError("each flag must be True, False, 1 or 0")
@@ -102,7 +98,8 @@ def read_pairs(path: str | os.PathLike[str]) -> tuple[list[bytes], NDArray[np.bo
     """Returns the encoded images, two for each pair, and whether each pair shows one person."""
     with open(path, "rb") as file:
         try:
-            return _pairs(_PlainData(file).load())
+            # Python 2's strings hold the images.
+            return _pairs(_PlainData(file, encoding="bytes").load())
         except Exception as error:  # A damaged pickle raises errors of any kind.
             cause = str(error) or type(error).__name__
             raise DataError(f"{path} is damaged, or no file of pairs: {cause}") from None

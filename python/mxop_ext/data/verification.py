@@ -55,14 +55,15 @@ class Verification:
         if not np.isfinite(self.distances).all():
             raise DataError("the embeddings are not finite, so their distances mean nothing")
         _require_both_kinds("Verification: same", self.same)
-        self._genuine, self._impostor = _sorted_by_kind(self.distances, self.same)
+        self._genuine = np.sort(self.distances[self.same])
+        self._impostor = np.sort(self.distances[~self.same])
 
     @functools.cached_property
     def fold_accuracies(self) -> NDArray[np.float64]:
         """For each tenth of the pairs in turn, its accuracy at the others' best threshold."""
         _require_folds("Verification: same", self.same)
         folds = list(zip(*(np.array_split(a, _FOLDS) for a in (self.distances, self.same))))
-        right = np.array([_right_answers(*_sorted_by_kind(*fold)) for fold in folds])
+        right = np.array([_right_answers(*fold) for fold in folds])
         best = (right.sum(axis=0) - right).argmax(axis=1)
         return right[np.arange(_FOLDS), best] / np.array([len(same) for _, same in folds])
 
@@ -148,7 +149,10 @@ def verify(
     """
     _checked_rate("verify", far)
     require_size("verify", "batch_size", batch_size)
-    fit, ctx = checked_size("verify", size), ctx or _context_of(embed)
+    fit = checked_size("verify", size)
+    if ctx is None:
+        parameters = embed.collect_params().values() if isinstance(embed, mx.gluon.Block) else ()
+        ctx = next((parameter.list_ctx()[0] for parameter in parameters), mx.current_context())
     encoded, same = read_pairs(path)
     _require_folds(path, same)
     _require_both_kinds(path, same)
@@ -174,11 +178,6 @@ def verify(
     return Verification(np.square(unit[0::2] - unit[1::2]).sum(axis=1), same, far)
 
 
-def _context_of(embed: Any) -> mx.Context:
-    parameters = embed.collect_params().values() if isinstance(embed, mx.gluon.Block) else ()
-    return next((parameter.list_ctx()[0] for parameter in parameters), mx.current_context())
-
-
 def _embedded(embed: Any, images: NDArray[np.float32], ctx: mx.Context) -> NDArray[np.float64]:
     with mx.autograd.pause():
         result = embed(to_mxnet(np.ascontiguousarray(images), ctx))
@@ -192,14 +191,9 @@ def _embedded(embed: Any, images: NDArray[np.float32], ctx: mx.Context) -> NDArr
     return np.array(result, np.float64).reshape(len(images), -1)
 
 
-def _sorted_by_kind(
-    distances: NDArray[np.float64], same: NDArray[np.bool_]
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    return np.sort(distances[same]), np.sort(distances[~same])
-
-
-def _right_answers(genuine: NDArray[np.float64], impostor: NDArray[np.float64]) -> NDArray[Any]:
+def _right_answers(distances: NDArray[np.float64], same: NDArray[np.bool_]) -> NDArray[Any]:
     """Counts them for each threshold. A pair below the threshold is accepted."""
+    genuine, impostor = np.sort(distances[same]), np.sort(distances[~same])
     rejected = len(impostor) - np.searchsorted(impostor, _THRESHOLDS)
     return np.searchsorted(genuine, _THRESHOLDS) + rejected
 
