@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from face_backbones import BackboneError, cause_of, fingerprint, make_backbone
 from face_data import Faces, TrainingSet
-from mxop_ext import distributed, gluon
+from mxop_ext import gluon
 from ranks import Ranks
 
 HEADS: dict[str, Callable[..., gluon.MarginSoftmaxLoss]] = {
@@ -69,7 +69,7 @@ class Model:
         self, faces: TrainingSet, settings: Settings, ranks: Ranks, devices: list[mx.Context]
     ) -> None:
         self.faces, self.settings, self.ranks, self.devices = faces, settings, ranks, devices
-        mx.random.seed(settings.seed)  # Makes the processes' copies start out equal.
+        mx.random.seed(settings.seed)
         self.backbone = make_backbone(settings.backbone, devices)
         classes: Any = faces.people
         if settings.head == "classmargin":  # A data set's labels may skip a class.
@@ -88,7 +88,8 @@ class Model:
         for block in (self.backbone, self.head):
             block.hybridize(static_alloc=True, static_shape=True)
         parameters = {**self.backbone.collect_params(), **self.head.collect_params()}
-        self.trainer = gluon.Trainer(parameters, "sgd", {"momentum": 0.9, "wd": 5e-4})
+        sgd = {"momentum": 0.9, "wd": 5e-4}
+        self.trainer = gluon.Trainer(parameters, "sgd", sgd, comm=ranks.connect())
 
     def _embedding_width(self) -> int:
         """This first call also makes the deferred parameters."""
@@ -133,8 +134,6 @@ class Model:
             else:
                 losses, preds = ([result] for result in self.head(embeddings[0], labels[0]))
         mx.autograd.backward(losses)
-        if self.ranks.count > 1:
-            distributed.sum_gradients(self.backbone.collect_params())
         decay = (1 + math.cos(math.pi * progress)) / 2
         self.trainer.set_learning_rate(self.settings.learning_rate * decay)
         self.trainer.step(len(faces) * self.ranks.count)

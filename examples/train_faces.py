@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import math
 import operator
 import os
 import sys
@@ -27,20 +26,20 @@ import mxop_ext
 import output_folder
 from face_backbones import BackboneError, takes_colour
 from face_model import HEADS, DivergedError, Model, Settings
+from mxop_ext import CheckpointError
 from mxop_ext.data import DataError
-from mxop_ext.distributed import CheckpointError, RankError, broadcast_parameters
+from mxop_ext.distributed import RankError, broadcast_parameters
 from old_checkpoint import is_old, restore_old
 from ranks import LaunchError, Ranks
 
 STEPS = 1000
-#: So many steps in a row with a loss that is not finite end the run.
-MOST_BAD_STEPS = 5
 #: The errors whose message says all.
 EXPLAINED = (
     BackboneError,
     CheckpointError,
     DataError,
     DivergedError,
+    FloatingPointError,
     LaunchError,
     OSError,
     RankError,
@@ -129,7 +128,8 @@ def resume(folder: Path, model: Model, options: dict[str, Any]) -> int:
 
 def train(model: Model, args: argparse.Namespace) -> None:
     """Trains from the start or from the checkpoint, and saves one now and then and at the end."""
-    folder, options, done, bad_steps = args.output / "checkpoint", options_of(args), 0, 0
+    folder, options, done = args.output / "checkpoint", options_of(args), 0
+    overwrite = not args.resume  # Then the folder was free, or the user has given it up.
     if args.resume:
         done = resume(folder, model, options)
         if done > args.steps:
@@ -145,12 +145,6 @@ def train(model: Model, args: argparse.Namespace) -> None:
         for step, batch in enumerate(bar, done):
             loss, accuracy = model.train_step(batch, step / args.steps)
             bar.set_postfix_str(f"loss {loss:.3f}, accuracy {accuracy:.0%}", False)
-            bad_steps = 0 if math.isfinite(loss) else bad_steps + 1
-            if bad_steps == MOST_BAD_STEPS:
-                raise DivergedError(
-                    f"the loss has not been finite since step {step + 2 - bad_steps}. Any "
-                    f"checkpoint in {folder} is kept. Try a lower --learning-rate"
-                )
             if (step + 1) % args.checkpoint_every == 0 or step + 1 == args.steps:
                 mxop_ext.save_checkpoint(
                     folder,
@@ -159,8 +153,9 @@ def train(model: Model, args: argparse.Namespace) -> None:
                     backbone=model.backbone,
                     step=step + 1,
                     extra=json.dumps({**model.identity(), "options": options}).encode(),
-                    overwrite=args.overwrite or not args.resume,  # Then the folder was free.
+                    overwrite=overwrite,
                 )
+                overwrite = False
 
 
 def run(args: argparse.Namespace, ranks: Ranks) -> None:

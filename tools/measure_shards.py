@@ -59,15 +59,16 @@ class Job:
 def run_rank(job: Job) -> None:
     """Trains for a few steps. The last rank prints what it measured."""
     import mxnet as mx
+    from mpi4py import MPI
 
-    from mxop_ext.distributed import ShardedMarginSoftmax
+    from mxop_ext.gluon import ArcFace
 
     def train(classes: int) -> tuple[Any, CountingComm]:
-        head = ShardedMarginSoftmax(classes, in_units=job.dim, sample_rate=job.sample_rate, m2=0.5)
+        head = ArcFace(classes, in_units=job.dim, sample_rate=job.sample_rate, comm=MPI.COMM_WORLD)
         head.initialize()
         settings = {"momentum": 0.9} if job.optimizer == "sgd" else {}
         trainer = mx.gluon.Trainer(head.collect_params(), job.optimizer, settings)
-        link: Any = head._centres.exchange.link
+        link: Any = head.weight.ranks.link
         real, link.comm = link.comm, CountingComm(link.comm)
         for _ in range(STEPS):
             data = mx.nd.random.normal(shape=(job.batch // job.ranks, job.dim))

@@ -14,9 +14,10 @@ Example:
 from ._mxnet import library as _library  # First: it checks that MXNet can be imported.
 
 # isort: split
-from . import gluon, data, distributed  # isort: skip
-from ._mxnet.library import RuntimeInfo, library_path, runtime_info
+from . import data, distributed, gluon
+from ._mxnet.library import RuntimeInfo, runtime_info
 from ._mxnet.onnx.patch import patch_onnx
+from ._mxnet.operators import library_path
 from ._mxnet.second_order import patch_second_order
 from .errors import CheckpointError
 from .ops.linalg import batch_l2_norm_squared, inv, lstsq, matmul, patch_np_linalg, qr, solve
@@ -24,8 +25,9 @@ from .ops.margin import am_softmax, l_softmax, margin_softmax_loss
 from .training.checkpoint.load import Checkpoint, load_checkpoint
 from .training.checkpoint.save import save_checkpoint
 from .training.clipping import clip_global_norm
+from .training.clipping import has_overflow as _has_overflow
 
-_library.load()
+_library.load(_has_overflow)
 patch_onnx()
 __version__ = _library.VERSION
 

@@ -10,14 +10,15 @@ import mxnet as mx
 import numpy as np
 
 from ._known_values import KNOWN_VALUES
-from ._mxnet import library as _library
+from ._mxnet.library import runtime_info
+from ._mxnet.operators import library_path, registered_operators
 
 
 def _check_operators(device: mx.Context) -> int:
     """Returns the number of operators at fault."""
     print(f"operators on {device}, forward and backward:")
     faults = 0
-    for operator in sorted({*_library.registered_operators(), *KNOWN_VALUES}):
+    for operator in sorted({*registered_operators(), *KNOWN_VALUES}):
         try:
             with device:
                 KNOWN_VALUES[operator].check()
@@ -32,8 +33,8 @@ def _check_operators(device: mx.Context) -> int:
 def main() -> int:
     """Prints the report. Returns 0 if every operator gave its known value, and 1 otherwise."""
     argparse.ArgumentParser(prog="python -m mxop_ext", description=__doc__).parse_args()
-    info = _library.runtime_info()
-    print(f"mxop_ext         {info.version} ({_library.library_path()})")
+    info = runtime_info()
+    print(f"mxop_ext         {info.version} ({library_path()})")
     print(f"MXNet            {mx.__version__}")
     print(f"NumPy            {np.__version__}")
     print(f"Python           {platform.python_version()}")

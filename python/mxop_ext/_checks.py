@@ -1,12 +1,9 @@
-"""Checks of the blocks' own arguments. The operators check everything that reaches them."""
+"""Checks of plain arguments. The operators check everything that reaches them."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
-
-import numpy as np
 
 
 def require_size(owner: str, name: str, size: object, least: int = 1) -> None:
@@ -41,17 +38,3 @@ def require_sample_rate(owner: str, rate: object) -> float:
     if isinstance(rate, numbers.Real) and 0 < float(rate) <= 1:
         return float(rate)
     raise ValueError(f"{owner}: sample_rate must be a number in (0, 1], got {rate!r}")
-
-
-def require_sparse_gradient(owner: str, weight: Any, recording: bool) -> None:
-    """Raises an error unless a sample of the weight's rows can get their gradient."""
-    if np.dtype(weight.dtype).name not in ("float32", "float64"):
-        raise TypeError(
-            f"{owner}: a sampled weight must be float32 or float64, the types of MXNet's sparse "
-            f"gradients, got {np.dtype(weight.dtype).name}"
-        )
-    if recording and weight._grad_stype != "row_sparse":
-        raise ValueError(
-            f"{owner}: with sample_rate < 1 a shared weight must have a row-sparse gradient, got "
-            f"{weight.name} with a dense one. Make this head first, and share its weight instead"
-        )

@@ -1,4 +1,13 @@
-"""The errors that ranks share. Users find them in mxop_ext.distributed."""
+"""The errors that are the package's own."""
+
+import mxnet as mx
+
+
+class BatchError(mx.MXNetError):
+    """The embeddings, labels or sample weights have a wrong kind, shape, type or value.
+
+    It is an ``MXNetError``, so a loop need not know whether Python or an operator finds the fault.
+    """
 
 
 class RankError(RuntimeError):

@@ -128,7 +128,7 @@ def _type_of_relu(symbol, **types):
 
 
 def test_every_operator_has_a_graph():
-    assert sorted(GRAPHS) == mxop_ext._mxnet.library.registered_operators()
+    assert sorted(GRAPHS) == mxop_ext._mxnet.operators.registered_operators()
 
 
 @pytest.mark.parametrize("label_type", ["float32", "int64"])

@@ -8,7 +8,6 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-import mxop_ext
 from checkpoint_cases import CLASSES, DIM, FORMAT_1, TWO
 from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
 from mxop_ext.training.checkpoint import files
@@ -300,8 +299,3 @@ def test_a_head_in_bfloat16(tmp_path):
     assert loaded.weight.data().asnumpy().tobytes() == saved.weight.data().asnumpy().tobytes()
     with pytest.raises(CheckpointError, match="dtype=bfloat16, but .* dtype=float32"):
         load_checkpoint(tmp_path, gluon.AdaFace(CLASSES))
-
-
-def test_the_old_names_are_the_same_objects():
-    for name in ("save_checkpoint", "load_checkpoint", "Checkpoint", "CheckpointError"):
-        assert getattr(mxop_ext.distributed, name) is getattr(mxop_ext, name)

@@ -31,7 +31,7 @@ def test_every_registered_operator_has_a_record():
     forward = [name for name in registry.operators() if not name.startswith("_backward_")]
     assert forward == sorted({r.operator for r in RECORDS} | set(WITHOUT_RECORD))
     public = sorted({r.operator for r in RECORDS if r.function_name})
-    assert mxop_ext._mxnet.library.registered_operators() == public
+    assert mxop_ext._mxnet.operators.registered_operators() == public
 
 
 @pytest.mark.kernel

@@ -3,10 +3,11 @@
 import sys
 
 import pytest
+from mpi4py import MPI
 
 from mpi.launch import HERE, launch, run
-from mxop_ext.distributed import ShardedMarginSoftmax, load_checkpoint
-from mxop_ext.gluon import ArcFace
+from mxop_ext import load_checkpoint
+from mxop_ext.gluon import ArcFace, MarginSoftmaxLoss
 
 
 def read_logs(folder):
@@ -17,8 +18,8 @@ def read_logs(folder):
     ("way", "message"),
     [
         ("label", "or ignore_label (-1), got 99 at row 1 (on rank 1)"),
-        ("exit", "ShardedMarginSoftmax: rank 1 has exited"),
-        ("silent", "Rank 0 ends the job: ShardedMarginSoftmax: no answer from rank 1 within 1 s"),
+        ("exit", "MarginSoftmaxLoss: rank 1 has exited"),
+        ("silent", "Rank 0 ends the job: MarginSoftmaxLoss: no answer from rank 1 within 1 s"),
     ],
 )
 def test_a_failure_ends_the_job(way, message, tmp_path):
@@ -45,27 +46,27 @@ def test_a_rank_killed_while_saving_ends_the_job_and_spares_the_last_save(tmp_pa
     ],
 )
 def test_bad_connection(options, kind, message):
-    with pytest.raises(kind, match=f"ShardedMarginSoftmax: {message}"):
-        ShardedMarginSoftmax(4, in_units=2, **options)
+    with pytest.raises(kind, match=f"MarginSoftmaxLoss: {message}"):
+        MarginSoftmaxLoss(4, **{"comm": MPI.COMM_WORLD, **options})
 
 
 WITHOUT_MPI = """
 import sys
 sys.modules["mpi4py"] = None
-from mxop_ext import distributed, gluon
+from mxop_ext import distributed, gluon, load_checkpoint, save_checkpoint
 head = gluon.ArcFace(4, in_units=2)
 head.initialize()
-distributed.save_checkpoint(sys.argv[1], head, None, step=3)
-print("step", distributed.load_checkpoint(sys.argv[1], head).step)
+save_checkpoint(sys.argv[1], head, None, step=3)
+print("step", load_checkpoint(sys.argv[1], head).step)
 try:
-    distributed.ShardedMarginSoftmax(4, in_units=2)
+    distributed.sum_gradients([])
 except ImportError as error:
     print(error)
 
 del sys.modules["mpi4py"]
 import mpi4py
 mpi4py.rc.thread_level = "funneled"
-distributed.ShardedMarginSoftmax(4, in_units=2)
+distributed.sum_gradients([])
 """
 
 
@@ -73,4 +74,4 @@ def test_without_mpi_or_its_threads(tmp_path):
     _, output = run([sys.executable, "-c", WITHOUT_MPI, tmp_path])
     assert "step 3" in output
     assert "`pip install mpi4py`" in output
-    assert "ShardedMarginSoftmax: MPI must have the thread level 'multiple'" in output
+    assert "sum_gradients: MPI must have the thread level 'multiple'" in output

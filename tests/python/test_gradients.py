@@ -1,7 +1,5 @@
 """Clipping and AMP's loss scale in one process. mpi/gradients.py has them on several."""
 
-from unittest import mock
-
 import mxnet as mx
 import numpy as np
 import pytest
@@ -130,25 +128,16 @@ def test_a_scaled_loss_gives_the_same_clipped_step(split, unscales):
 
 
 @pytest.mark.parametrize("overflows", [False, True])
-def test_gluons_own_trainer_tests_a_sampled_gradient_without_making_it_dense(overflows):
+def test_gluons_own_trainer_tests_a_sampled_gradient_without_making_it_dense(overflows, capfd):
     head = gluon.ArcFace(40, in_units=4, sample_rate=0.25)
     head.initialize()
     trainer = scale_losses_of(mx.gluon.Trainer(head.collect_params(), "sgd"))
     with mx.autograd.record():
         loss = head(mx.nd.ones((1, 4)), mx.nd.zeros(1)) * (np.inf if overflows else 1)
     loss.backward()
-    before, real, seen = head.weight.data().asnumpy(), mx.nd.multi_all_finite, []
-
-    def spy(*arrays, **options):
-        seen.extend(array.size for array in arrays)
-        return real(*arrays, **options)
-
-    with (
-        mock.patch.object(mx.nd, "multi_all_finite", spy),
-        mock.patch.object(amp.loss_scaler, "multi_all_finite", spy),
-    ):
-        trainer.step(1)
-    assert max(seen) == 10  # One number for each sampled class.
+    before = head.weight.data().asnumpy()
+    trainer.step(1)
+    assert "fallback" not in capfd.readouterr().err  # MXNet's notice that it makes an array dense.
     assert np.array_equal(head.weight.data().asnumpy(), before) == overflows
     assert trainer._amp_loss_scaler._next_loss_scale == 2 ** (16 - overflows)
 

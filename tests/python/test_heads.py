@@ -141,11 +141,11 @@ def test_bad_arguments_are_named_and_leave_the_head_usable():
         gluon.ArcFace(5, in_units=-3)
     head = make(gluon.ArcFace)
     with pytest.raises(
-        ValueError, match=r"data must have shape \(batch, dim\), got \(7, 5, 1, 1\)"
+        mx.MXNetError, match=r"data must have shape \(batch, dim\), got \(7, 5, 1, 1\)"
     ):
         checks.evaluate(head.logits, [DATA[..., None, None]])
     for weights in (np.ones((1, 7), "float32"), np.ones(7, "float64")):
-        with pytest.raises(ValueError, match=r"must be float16 or float32 of shape \(7,\) or"):
+        with pytest.raises(mx.MXNetError, match=r"must be float16 or float32 of shape \(7,\) or"):
             checks.evaluate(head, [DATA, LABEL, weights])
     checks.assert_close(
         checks.evaluate(head, [DATA, LABEL])[0], expected_loss(head), RECORD.epsilons

@@ -191,9 +191,15 @@ def test_bad_arguments(call, message):
 def test_bad_inputs(hybridize):
     head, data = make(CASES["mag"]), make_data("float32")
     head.hybridize(hybridize)
-    with pytest.raises(ValueError, match=r"MagFace: data must have shape \(batch, 5\), got \(8,\)"):
+    with pytest.raises(
+        mx.MXNetError, match=r"MagFace: data must have shape \(batch, 5\), got \(8,\)"
+    ):
         checks.evaluate(head, [data[:, 0], LABEL])
-    with pytest.raises(ValueError, match=r"label must have shape \(batch,\) = \(8,\), got \(7,\)"):
+    with pytest.raises(
+        mx.MXNetError, match=r"label must have shape \(batch,\) = \(8,\), got \(7,\)"
+    ):
         checks.evaluate(head, [data, LABEL[1:]])
-    with pytest.raises(TypeError, match=r"must be MXNet arrays of one kind, got .* numpy\.ndarray"):
+    with pytest.raises(
+        mx.MXNetError, match=r"must be MXNet arrays of one kind, got .* numpy\.ndarray"
+    ):
         head(modes.to_nd(data), LABEL)

@@ -1,7 +1,6 @@
 """What every head has: an assignable margin and scale, topk and set_centres."""
 
 import functools
-import gc
 
 import mxnet as mx
 import numpy as np
@@ -93,37 +92,30 @@ def parent_of(head, function):
     return parent
 
 
-@pytest.mark.parametrize("name", ["margin", "scale"])
-def test_a_parents_cached_graph_makes_an_assignment_raise(name):
-    head = started(gluon.ArcFace(2, margin=0.25), np.eye(2))
+@pytest.mark.parametrize(
+    ("name", "value", "loss"), [("margin", 0.5, 42.0474), ("scale", 128, 25.6)]
+)
+@pytest.mark.parametrize("flags", [{}, {"static_alloc": True, "static_shape": True}], ids=str)
+def test_an_assignment_reaches_every_cached_graph_around_the_head(name, value, loss, flags):
+    head = started(gluon.ArcFace(2, margin=0), np.eye(2))
     parent = parent_of(head, head)
-    head.margin = 0  # There is no graph yet.
-    np.testing.assert_allclose(checks.evaluate(parent, ROW)[0], 12.8, rtol=1e-5)
-    head.hybridize()  # Which leaves the parent's graph as it is.
-    setattr(head, name, getattr(head, name))
-    with pytest.raises(RuntimeError, match=rf"{name} cannot change.*{parent.name}.*hybridize\(\)"):
-        setattr(head, name, 0.5)
-    assert (head.margin, head.scale) == (0, 64)
-    parent.hybridize()
-    head.margin = 0.5
-    np.testing.assert_allclose(checks.evaluate(parent, ROW)[0], 42.0474, rtol=1e-5)
-    del parent
-    setattr(head, name, 1.0)
+    blocks = [head, parent, parent_of(parent, parent)]
+    blocks[-1].hybridize(**flags)
+    for block in blocks:
+        np.testing.assert_allclose(checks.evaluate(block, ROW)[0], 12.8, rtol=1e-5)
+    setattr(head, name, value)
+    for block in blocks:
+        np.testing.assert_allclose(checks.evaluate(block, ROW)[0], loss, rtol=1e-5)
 
 
-def test_a_parent_is_found_without_its_child_and_among_frozen_objects():
+def test_an_assignment_reaches_a_block_that_has_the_head_for_no_child():
     head = started(gluon.ArcFace(2), np.eye(2))
     parent = modes.Block(lambda *inputs: head(*inputs))
     parent.params.update(head.collect_params())
     parent.hybridize()
     parent.infer_shape(*map(to_nd, ROW))  # Which already makes the graph.
-    gc.freeze()
-    try:
-        with pytest.raises(RuntimeError, match="margin cannot change"):
-            head.margin = 0
-        assert gc.get_freeze_count() > 0
-    finally:
-        gc.unfreeze()
+    head.margin = 0
+    np.testing.assert_allclose(checks.evaluate(parent, ROW)[0], 12.8, rtol=1e-5)
 
 
 def test_an_array_of_margins_refuses_a_change_in_place():
@@ -132,7 +124,7 @@ def test_an_array_of_margins_refuses_a_change_in_place():
             head.margin[0] = 0
 
 
-def test_a_parent_holds_only_what_went_into_its_graph():
+def test_assignments_reach_a_parent_of_class_margins_and_of_logits():
     head = started(gluon.ClassMarginFace([0, 0]), np.eye(2))
     parent = parent_of(head, head)
     checks.evaluate(parent, ROW)
@@ -141,9 +133,8 @@ def test_a_parent_holds_only_what_went_into_its_graph():
     head = started(gluon.PartialFC(2), np.eye(2))
     parent = parent_of(head, head.logits)
     checks.evaluate(parent, ROW[:1])
-    head.margin = 0.5
-    with pytest.raises(RuntimeError, match="scale cannot change"):
-        head.scale = 1
+    head.scale = 1
+    np.testing.assert_allclose(checks.evaluate(parent, ROW[:1])[0], [[0.6, 0.8]], rtol=1e-6)
     with pytest.raises(TypeError, match="PartialFC: with sample_rate.*Hybridize the backbone"):
         checks.evaluate(parent_of(head, head), ROW)
 

@@ -191,16 +191,20 @@ def test_outliers_of_bfloat16_embeddings(sub_center_head):
 
 def test_hybridized_head_checks_sample_weight(sub_center_head):
     sub_center_head.hybridize()
-    with pytest.raises(ValueError, match=r"sample_weight must be .* got float32 of shape \(4,\)"):
+    with pytest.raises(
+        mx.MXNetError, match=r"sample_weight must be .* got float32 of shape \(4,\)"
+    ):
         sub_center_head(mx.nd.ones((1, 2)), mx.nd.zeros(1), mx.nd.ones(4))
 
 
 def test_outliers_check_their_input(sub_center_head):
     data, outliers = mx.nd.ones((2, 2)), sub_center_head.outliers
     assert outliers([]).size == 0
-    with pytest.raises(ValueError, match=r"label must be an integer in \[0, 2\) .* got 2 at row 1"):
+    with pytest.raises(
+        mx.MXNetError, match=r"label must be an integer in \[0, 2\) .* got 2 at row 1"
+    ):
         outliers([(data, mx.nd.array([0, 2]))])
-    with pytest.raises(ValueError, match=r"data must have shape \(batch, 2\), got \(2, 3\)"):
+    with pytest.raises(mx.MXNetError, match=r"data must have shape \(batch, 2\), got \(2, 3\)"):
         outliers([(mx.nd.ones((2, 3)), mx.nd.zeros(2))])
     with pytest.raises(TypeError, match="SubCenterArcFace: batches must yield pairs"):
         outliers(data)

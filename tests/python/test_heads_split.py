@@ -23,7 +23,7 @@ from head_cases import (
     whole,
 )
 from modes import to_nd
-from mxop_ext import distributed, gluon
+from mxop_ext import gluon, load_checkpoint, save_checkpoint
 from records.margin_softmax_loss import RECORD
 
 TWO = [mx.cpu(0), mx.cpu(1)]
@@ -243,11 +243,11 @@ def test_checkpoints_load_on_any_devices(tmp_path):
 
     head, trainer = start(TWO)
     go_on(head, trainer)
-    distributed.save_checkpoint(tmp_path, head, trainer)
+    save_checkpoint(tmp_path, head, trainer)
     wanted = go_on(head, trainer)
     for devices in (None, [mx.cpu(2), mx.cpu(1), mx.cpu(2)]):
         head, trainer = start(devices)
-        distributed.load_checkpoint(tmp_path, head, trainer)
+        load_checkpoint(tmp_path, head, trainer)
         checks.assert_close(go_on(head, trainer), wanted, 16)
 
 
@@ -273,7 +273,7 @@ def test_trainers_name_what_they_cannot_do():
     with pytest.raises(ValueError, match="kvstore must name a store within one process"):
         gluon.Trainer(head.collect_params(), "sgd", kvstore="dist_sync")
     trainer = gluon.Trainer(head.collect_params(), "sgd")
-    with pytest.raises(UserWarning, match="has had no backward pass since the last step"):
+    with pytest.raises(UserWarning, match="has not been updated by backward since last"):
         trainer.step(1)
     trainer.step(1, ignore_stale_grad=True)
 
@@ -315,15 +315,19 @@ def test_bad_calls_are_named_and_survived():
     for arguments, kind, message in [
         (
             [data, label[:1]],
-            ValueError,
+            mx.MXNetError,
             r"label must be a list with an array for each part .*got 1",
         ),
-        ([data, label[0]], ValueError, "label must be a list .* got a NDArray"),
-        ([[], []], ValueError, r"data must be a list .*\(at least one\), got 0"),
-        ([data, label[::-1]], ValueError, r"label must have shape \(batch,\) = \(3,\), got \(5,\)"),
-        ([[data[0], data[1].astype("float64")], label], TypeError, "data must have one type"),
-        ([[data[0], LABEL], label], TypeError, "data must be a dense NDArray .* numpy.ndarray"),
-        ([data, label, data], ValueError, "sample_weight must be"),
+        ([data, label[0]], mx.MXNetError, "label must be a list .* got a NDArray"),
+        ([[], []], mx.MXNetError, r"data must be a list .*\(at least one\), got 0"),
+        (
+            [data, label[::-1]],
+            mx.MXNetError,
+            r"label must have shape \(batch,\) = \(3,\), got \(5,\)",
+        ),
+        ([[data[0], data[1].astype("float64")], label], mx.MXNetError, "data must have one type"),
+        ([[data[0], LABEL], label], mx.MXNetError, "data must be a dense NDArray .* numpy.ndarray"),
+        ([data, label, data], mx.MXNetError, "sample_weight must be"),
         ([mx.sym.var("x"), mx.sym.var("y")], TypeError, "takes arrays and no symbols"),
     ]:
         with pytest.raises(kind, match=f"AdaFace: .*{message}"):

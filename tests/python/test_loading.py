@@ -146,7 +146,7 @@ def test_startup_hook_acts_only_when_mxnet_is_imported(tmp_path):
 
 
 @pytest.mark.parametrize("module", [mx.nd, mx.sym], ids=["nd", "sym"])
-@pytest.mark.parametrize("operator", mxop_ext._mxnet.library.registered_operators())
+@pytest.mark.parametrize("operator", mxop_ext._mxnet.operators.registered_operators())
 def test_help_describes_every_argument(module, operator):
     function = getattr(module, operator)
     text = pydoc.render_doc(function, renderer=pydoc.plaintext)
@@ -172,7 +172,7 @@ def test_self_check_passes():
     report = " ".join(result.stdout.split())
     assert "MXNet 1.9.1" in report
     assert "instruction set baseline threads 3" in report
-    assert all(f"{name} ok" in report for name in mxop_ext._mxnet.library.registered_operators())
+    assert all(f"{name} ok" in report for name in mxop_ext._mxnet.operators.registered_operators())
 
 
 def test_self_check_fails_on_a_wrong_gradient(monkeypatch, capsys):

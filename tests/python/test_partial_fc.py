@@ -6,8 +6,7 @@ import pytest
 
 import checks
 import modes
-from mxop_ext.gluon import ArcFace
-from mxop_ext.gluon.partial_fc import PartialFC
+from mxop_ext.gluon import ArcFace, PartialFC
 from records.margin_softmax_loss import RECORD
 
 DIM = 6

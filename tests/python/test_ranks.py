@@ -15,7 +15,7 @@ from mpi.launch import HERE, PATIENCE, on_ranks, started
 # Importing the scripts here would start MPI in this process.
 CHECKS = [
     f"{module}.{name}"
-    for module in ("checkpoints", "training", "margins", "gradients")
+    for module in ("checkpoints", "training", "margins", "gradients", "steps")
     for name in re.findall(r"^def check_(\w+)", (HERE / f"{module}.py").read_text(), re.MULTILINE)
 ]
 

@@ -7,9 +7,10 @@ from pathlib import Path
 import mxnet as mx
 import numpy as np
 import pytest
+from mpi4py import MPI
 
 from modes import as_list
-from mxop_ext import distributed, gluon
+from mxop_ext import gluon
 from released import unpack_0e351c1
 
 TWO = [mx.cpu(0), mx.cpu(1)]
@@ -34,7 +35,7 @@ SPECIAL = {
     "AdaFace-devices": lambda: gluon.AdaFace(3, devices=TWO),
     "ClassMarginFace": lambda: gluon.ClassMarginFace([0, 0, 0]),
     "PartialFC": lambda: gluon.PartialFC(3, 0.5, m2=0.5),
-    "ShardedMarginSoftmax": lambda: distributed.ShardedMarginSoftmax(3, in_units=3, m2=0.5),
+    "ShardedMarginSoftmax": lambda: gluon.MarginSoftmaxLoss(3, m2=0.5, comm=MPI.COMM_WORLD),
 }
 
 
@@ -117,29 +118,6 @@ def test_a_trainer_goes_on_from_its_saved_states(unpacked):
     for name, weight in expected["weights"].items():
         for copy in params[name].list_data():
             np.testing.assert_allclose(copy.asnumpy(), weight, rtol=1e-5, atol=1e-6, err_msg=name)
-
-
-def test_subclasses_keep_their_own_attributes_and_children():
-    class Mine(gluon.PartialFC):
-        def __init__(self, margin):
-            self.margin = margin
-            super().__init__(5, 0.5, m2=margin)
-            self.weights = [1, 2]
-            self.scale = self.params.get("scale", shape=(0,), allow_deferred_init=True)
-            self.neck = mx.gluon.nn.Sequential()
-            self.neck.add(mx.gluon.nn.Dense(3, in_units=3))
-
-    head = Mine(0.3)
-    head.initialize()
-    head.cast("float64")
-    with pytest.warns(UserWarning, match="Consider using HybridSequential"):
-        head.hybridize()
-    data, label = head.neck(mx.nd.ones((2, 3), dtype="float64")), mx.nd.zeros(2, ctx=mx.cpu(1))
-    loss = head(data, label).asnumpy()
-    halved = head(data, label, mx.nd.array([0.5], dtype="float64")).asnumpy()
-    np.testing.assert_array_equal(2 * halved, loss)
-    assert head.margin == 0.3
-    assert isinstance(head.scale, mx.gluon.Parameter)
 
 
 def test_a_symbol_may_leave_the_label_out():

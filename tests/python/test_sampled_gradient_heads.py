@@ -10,7 +10,7 @@ import pytest
 
 import modes
 from checks import assert_close
-from mxop_ext import distributed, gluon
+from mxop_ext import gluon, load_checkpoint, save_checkpoint
 from sampled_gradient_cases import CLASSES, DIM, assert_unbiased, problem
 
 DEVICES = [mx.cpu(0), mx.cpu(1), mx.cpu(0)]
@@ -116,10 +116,10 @@ def test_half_precision_embeddings(layout):
 
 def test_a_checkpoint_moves_between_exact_and_sampled_heads(tmp_path):
     exact = make("arc")
-    distributed.save_checkpoint(tmp_path, exact, None)
+    save_checkpoint(tmp_path, exact, None)
     head = HEADS["arc"](dtype="float64", gradient_samples=10, devices=DEVICES)
     head.scale = 8.0
-    distributed.load_checkpoint(tmp_path, head)
+    load_checkpoint(tmp_path, head)
     assert_close(step(head, 0)[0], step(exact, 0)[0], 256)
 
 

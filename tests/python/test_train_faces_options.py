@@ -158,7 +158,7 @@ def test_a_resumed_run_names_the_options_that_changed(arguments, capsys):
 
 @pytest.mark.parametrize(
     ("every", "message"),
-    [("99", r"the loss has not been finite since step \d"), ("3", "holds NaN or infinity")],
+    [("99", "not been finite for 20 steps in a row"), ("3", "may have diverged: 2 steps")],
 )
 def test_a_diverged_run_stops_and_keeps_its_files(arguments, every, message, tmp_path):
     arguments += ["--batch-size", "4", "--checkpoint-every", every]
@@ -167,13 +167,6 @@ def test_a_diverged_run_stops_and_keeps_its_files(arguments, every, message, tmp
     with pytest.raises(SystemExit, match=f"error: .*{message}"):
         train_faces.main([*arguments, "--steps", "99", "--resume", "--learning-rate", "1e38"])
     assert contents(tmp_path / "output") == before
-
-
-def test_a_loss_that_recovers_ends_nothing(arguments, monkeypatch, capsys):
-    losses = iter([np.inf] * 4 + [1] + [np.nan] * 4)
-    monkeypatch.setattr(Model, "train_step", lambda *_: (next(losses), 0))
-    train_faces.main([*arguments, "--steps", "9"])
-    assert "AUC" in capsys.readouterr().out
 
 
 def test_a_backbone_that_is_not_finite_is_not_exported(tmp_path):

@@ -17,8 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._batch_error import BatchError
-from ..errors import CheckpointError, RankError
+from ..errors import BatchError, CheckpointError, RankError
 from .link import MAIN_TAG, Link, link_for, name_ranks
 
 _NOTE_BYTES = 8192

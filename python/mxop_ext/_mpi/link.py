@@ -62,6 +62,9 @@ class Link:
         self.wait([(None, request)], caller, timeout, idle=True)
         self._farewells = {p: self.comm.Irecv(bytearray(), p, _FAREWELL_TAG) for p in self.peers}
 
+    def __deepcopy__(self, memo: Any) -> Link:
+        return self  # A copy of a model talks to the same ranks.
+
     def private_tag(self) -> int:
         """Returns a tag for exchanges on another thread. All ranks must ask in the same order."""
         self._private_tags += 1

@@ -52,8 +52,7 @@ class RowTraffic:
         if recorded and mx.autograd.is_recording():
             # The other ranks need this one's part of their gradients, even if its own rows want
             # none. An input that always wants one makes MXNet run the pass.
-            always = mx.nd.zeros(1, rows.ctx)
-            always.attach_grad()
+            always = autograd.new_leaf(rows.ctx, "float32")
             autograd.record([rows, always], result, self._sum_gradients, self._confess)
         return result
 

@@ -1,4 +1,4 @@
-"""Makes the plugin's operators on arrays raise their errors at the call: see _value_errors.py."""
+"""Makes the plugin's operators on arrays raise their errors at the call: see value_errors.py."""
 
 from __future__ import annotations
 
@@ -96,12 +96,6 @@ def _refuse_schedule(keywords: dict[str, Any]) -> None:
         )
 
 
-@functools.cache
-def check_from_now_on() -> None:
+def generate_checked(generate: Any, handle: Any, name: str, function_name: str) -> Any:
     """Wraps the functions in ``mx.nd`` each time that ``mx.library.load`` makes them anew."""
-    generate = mx.library._make_ndarray_function
-
-    def generate_checked(handle: Any, name: str, function_name: str) -> Any:
-        return with_checks(name, generate(handle, name, function_name))
-
-    mx.library._make_ndarray_function = generate_checked
+    return with_checks(name, generate(handle, name, function_name))

@@ -1,14 +1,12 @@
-"""Records a backward pass that is written in Python.
-
-``mx.autograd.Function`` would do, but on MXNet 1.9.1 it silently drops a gradient whose request is
-"add", and every gradient after one whose request is "null". This uses the C function beneath it.
-"""
+"""Backward passes: one that is written in Python, and a watch on those that MXNet runs."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import traceback
+import weakref
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -24,6 +22,36 @@ _keys = itertools.count(1)
 _recorded: dict[int, tuple[Backward, Callable[[], None] | None, Any]] = {}
 
 
+#: Each has a context manager named ``watch``, within which every backward pass is queued.
+WATCHERS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def watch_pass(backward: Any, *arguments: Any) -> int:
+    """MXNet tells nobody when one pass overwrites the gradient of another."""
+    with contextlib.ExitStack() as stack:
+        for watcher in list(WATCHERS):
+            stack.enter_context(watcher.watch())
+        return backward(*arguments)
+
+
+def new_leaf(context: mx.Context, dtype: Any) -> mx.nd.NDArray:
+    """Returns a zero that wants a gradient."""
+    leaf = mx.nd.zeros(1, context, dtype)
+    leaf.attach_grad()
+    return leaf
+
+
+def was_reached(leaf: mx.nd.NDArray) -> bool:
+    """Returns whether a backward pass has come to the leaf since the last such question."""
+    reached, leaf._fresh_grad = leaf._fresh_grad, False
+    return bool(reached)
+
+
+def expect_gradient(leaf: mx.nd.NDArray) -> None:
+    """Tells trainers of a gradient that the backward pass will write by way of another leaf."""
+    leaf._fresh_grad = True
+
+
 def record(
     inputs: Sequence[mx.nd.NDArray],
     output: mx.nd.NDArray,
@@ -31,6 +59,9 @@ def record(
     when_freed: Callable[[], None] | None = None,
 ) -> None:
     """Tells autograd that `output` came from `inputs`.
+
+    ``mx.autograd.Function`` would do, but on MXNet 1.9.1 it silently drops a gradient whose request
+    is "add", and every gradient after one whose request is "null".
 
     MXNet calls `backward` on a thread of its own, while the caller's thread goes on. It must read
     no array that the caller may meanwhile have queued a write to, since that write waits for it.

@@ -1,11 +1,10 @@
-"""Makes graphs with the plugin's operators raise their errors at the call: see _value_errors.py.
+"""Makes graphs with the plugin's operators raise their errors at the call: see value_errors.py.
 
 That covers hybridized blocks, imported ones, and the executors under ``Module``.
 """
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -123,29 +122,21 @@ class _CheckedGraph:
         return outputs
 
 
-@functools.cache
-def check_from_now_on() -> None:
-    """Puts the checks around each graph that needs them."""
-    if not mx.__version__.startswith("1."):  # MXNet 2 has other blocks, and no Module.
-        return
-    build, forward = mx.gluon.HybridBlock._build_cache, mx.executor.Executor.forward
+def build_checked(build: Any, block: Any, *inputs: Any) -> None:
+    """Puts the checks around a block's graph, if it needs them."""
+    build(block, *inputs)
+    symbol = block._cached_graph[1]
+    if checks := _Checks(symbol):
+        block._cached_op = _CheckedGraph(block._cached_op, symbol.list_inputs(), checks)
 
-    @functools.wraps(build)
-    def build_checked(block: Any, *inputs: Any) -> None:
-        build(block, *inputs)
-        symbol = block._cached_graph[1]
-        if checks := _Checks(symbol):
-            block._cached_op = _CheckedGraph(block._cached_op, symbol.list_inputs(), checks)
 
-    @functools.wraps(forward)
-    def forward_checked(executor: Any, is_train: bool = False, **inputs: Any) -> Any:
-        if "_mxop_checks" not in vars(executor):
-            executor._mxop_checks = _Checks(executor._symbol)
-        if not (checks := executor._mxop_checks):
-            return forward(executor, is_train, **inputs)
-        checks.before({**executor.arg_dict, **inputs}, is_train)
-        outputs = forward(executor, is_train, **inputs)
-        checks.after(outputs, is_train)
-        return outputs
-
-    mx.gluon.HybridBlock._build_cache, mx.executor.Executor.forward = build_checked, forward_checked
+def forward_checked(forward: Any, executor: Any, /, is_train: bool = False, **inputs: Any) -> Any:
+    """Puts them around an executor's."""
+    if "_mxop_checks" not in vars(executor):
+        executor._mxop_checks = _Checks(executor._symbol)
+    if not (checks := executor._mxop_checks):
+        return forward(executor, is_train, **inputs)
+    checks.before({**executor.arg_dict, **inputs}, is_train)
+    outputs = forward(executor, is_train, **inputs)
+    checks.after(outputs, is_train)
+    return outputs

@@ -9,24 +9,9 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from .._batch_error import BatchError
+from ..errors import BatchError
 
 LABEL_TYPES = ("int32", "int64", "float16", "float32", "float64")
-
-
-def require_label_type(owner: str, dtype: Any, classes: int) -> None:
-    """Raises BatchError unless labels of this type can name every class."""
-    dtype = np.dtype(dtype)
-    if dtype.name not in LABEL_TYPES:
-        raise BatchError(
-            f"{owner}: label must have type int32, int64, float16, float32 or float64, got {dtype}"
-        )
-    largest = 2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max
-    if classes - 1 > largest:
-        raise BatchError(
-            f"{owner}: label must have a type that holds all {classes} classes exactly "
-            f"(such as int32), got {dtype}"
-        )
 
 
 def read_labels(
@@ -44,7 +29,7 @@ def read_labels(
         values = (label if isinstance(label, np.ndarray) else label.asnumpy()).ravel()
         for dtype in casts:
             values = values.astype(dtype)
-        require_label_type(owner, values.dtype, classes)
+        _require_type(owner, values.dtype, classes)
         wide = values.astype(np.float64)
         good = (wide >= 0) & (wide < classes) & (wide == np.floor(wide))
         if ignore_label is not None:
@@ -59,3 +44,16 @@ def read_labels(
             f"got {wide[row]:.15g} at row {row}"
         )
     return values
+
+
+def _require_type(owner: str, dtype: np.dtype[Any], classes: int) -> None:
+    if dtype.name not in LABEL_TYPES:
+        raise BatchError(
+            f"{owner}: label must have type int32, int64, float16, float32 or float64, got {dtype}"
+        )
+    largest = 2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else np.iinfo(dtype).max
+    if classes - 1 > largest:
+        raise BatchError(
+            f"{owner}: label must have a type that holds all {classes} classes exactly "
+            f"(such as int32), got {dtype}"
+        )

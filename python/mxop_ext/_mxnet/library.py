@@ -10,36 +10,21 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from . import host  # noqa: F401  It must run before MXNet is imported.
 
 # isort: split
 import mxnet as mx
 
-from . import array_calls, graph_calls, second_order
-from .amp import convert_in_float32
-from .operators import operator_function
-from .value_errors import CAN_FAIL, raise_at_backward
+from . import patches
+from .operators import library_path, operator_function
+from .trainers import OverflowTest
+from .value_errors import CAN_FAIL
 
 try:
     VERSION = importlib.metadata.version("mxop_ext")
 except importlib.metadata.PackageNotFoundError:  # A source tree beside a plain CMake build.
     VERSION = "unknown"
-
-
-def library_path() -> str:
-    """Returns the absolute path of the plugin, for ``mx.library.load`` in other programs.
-
-    The environment variable ``MXOP_LIBRARY`` selects another build.
-
-    Example:
-        >>> mx.library.load(mxop_ext.library_path(), verbose=False)
-        >>> callable(mx.sym.AmSoftmax)
-        True
-    """
-    installed = Path(__file__).parents[1] / "libmxop_ext.so"
-    return str(Path(os.environ.get("MXOP_LIBRARY") or installed).absolute())
 
 
 @contextlib.contextmanager
@@ -65,7 +50,7 @@ def _only_adding() -> Iterator[None]:
                 old["__all__"][len(listed) :] = [name for name in names if name not in known]
 
 
-def load() -> None:
+def load(has_overflow: OverflowTest) -> None:
     """Registers the operators, adds them to ``mx.nd`` and ``mx.sym``, and mends MXNet's own."""
     path = library_path()
     if not os.path.isfile(path):
@@ -73,18 +58,12 @@ def load() -> None:
             f"mxop_ext: {path} does not exist. Run `pip install .` in the sources, or "
             "set MXOP_LIBRARY to a libmxop_ext.so that CMake built."
         )
-    array_calls.check_from_now_on()
-    graph_calls.check_from_now_on()
-    raise_at_backward()
+    patches.apply(has_overflow)
     try:
         with _only_adding():
             mx.library.load(path, verbose=False)
     except mx.MXNetError as error:
         raise ImportError(f"MXNet could not load {path}: {error}") from None
-    internal = (name for name in dir(mx.nd._internal) if name.startswith("_mxop_"))
-    convert_in_float32(*registered_operators(), *internal)
-    if second_order.APPLIES:
-        second_order.patch_second_order()
     # MXNet 2.0 closes a library at exit through libdl.so, and prints a traceback where glibc no
     # longer has that file. The plugin stays loaded anyway, so its handle is never let go.
     for handle in getattr(mx.library, "loaded_libs", [])[-1:]:
@@ -118,9 +97,3 @@ def runtime_info() -> RuntimeInfo:
     with mx.cpu():
         text = operator_function("_mxop_runtime_info", mx.nd.NDArray)()
     return RuntimeInfo(**json.loads(text.asnumpy().tobytes()))
-
-
-def registered_operators() -> list[str]:
-    """Returns the names that the plugin's public operators have in saved graphs."""
-    names = {n for n in dir(mx.nd) if n.startswith("mxop_") or n in ("AmSoftmax", "LSoftmax")}
-    return sorted(names - {"mxop_patch_second_order"})  # A check, which no graph holds.

@@ -1,9 +1,13 @@
-"""Calls a registered operator on any of MXNet's four kinds of array."""
+"""Finds the plugin's operators, and calls one on any of MXNet's four kinds of array."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 import mxnet as mx
@@ -24,6 +28,26 @@ _KINDS = {
     NumpySymbol: "an mx.np symbol",
     mx.sym.Symbol: "a Symbol",
 }
+
+
+def library_path() -> str:
+    """Returns the absolute path of the plugin, for ``mx.library.load`` in other programs.
+
+    The environment variable ``MXOP_LIBRARY`` selects another build.
+
+    Example:
+        >>> mx.library.load(mxop_ext.library_path(), verbose=False)
+        >>> callable(mx.sym.AmSoftmax)
+        True
+    """
+    installed = Path(__file__).parents[1] / "libmxop_ext.so"
+    return str(Path(os.environ.get("MXOP_LIBRARY") or installed).absolute())
+
+
+def registered_operators() -> list[str]:
+    """Returns the names that the plugin's public operators have in saved graphs."""
+    names = {n for n in dir(mx.nd) if n.startswith("mxop_") or n in ("AmSoftmax", "LSoftmax")}
+    return sorted(names - {"mxop_patch_second_order"})  # A check, which no graph holds.
 
 
 def kind_of(value: object) -> type | None:
@@ -61,6 +85,16 @@ def operator_function(operator: str, kind: type) -> Callable[..., Any]:
     return with_checks(operator, _make_ndarray_function(*names))
 
 
+def options_for(operator: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of the options that the operator has."""
+    return {name: value for name, value in options.items() if name in _arguments_of(operator)}
+
+
+@functools.cache
+def _arguments_of(operator: str) -> frozenset[str]:
+    return frozenset(inspect.signature(operator_function(operator, mx.sym.Symbol)).parameters)
+
+
 def invoke(operator: str, inputs: dict[str, Any], name: str | None, **options: object) -> Any:
     """Applies the operator, which checks its own shapes, types and options.
 
@@ -72,14 +106,14 @@ def invoke(operator: str, inputs: dict[str, Any], name: str | None, **options: o
     if kind is None:
         raise TypeError(
             f"{operator}: {first_name} must be an NDArray, a Symbol or an mx.np array, "
-            f"got {_describe(first)}"
+            f"got {describe_kind(first)}"
         )
     symbolic = issubclass(kind, mx.sym.Symbol)
     for input_name, value in others:
         if kind_of(value) is not kind and not (symbolic and value is None):
             raise TypeError(
                 f"{operator}: {input_name} must be {_KINDS[kind]} like {first_name}, "
-                f"got {_describe(value)}"
+                f"got {describe_kind(value)}"
             )
     result = operator_function(operator, kind)(**inputs, **options, name=name)
     # A legacy symbol holds all its outputs. The other kinds come as a list.
@@ -87,6 +121,7 @@ def invoke(operator: str, inputs: dict[str, Any], name: str | None, **options: o
     return tuple(result) if several else result
 
 
-def _describe(value: object) -> str:
+def describe_kind(value: object) -> str:
+    """Says what a value is, for a message."""
     kind = kind_of(value)
     return _KINDS[kind] if kind else f"{type(value).__module__}.{type(value).__qualname__}"

@@ -6,7 +6,6 @@ MXNet's own interface only pickles the states of all parameters at once, so this
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Callable
@@ -14,10 +13,13 @@ from typing import Any, Callable
 import mxnet as mx
 import numpy as np
 
-from .parameters import makes_own_store
+from .amp import loss_scaler_of
+from .optimizers import MOVING
+from .parameters import load_copies
+from .statistics import is_statistic
+from .trainers import makes_own_store
 
 _LOSS_SCALE = ("_loss_scale", "_next_loss_scale", "_unskipped")  # Of AMP's LossScaler.
-_MOVING = ("m_schedule", "cur_lr", "last_lr")  # What Nadam and LARS keep outside their states.
 _DECAYS_DONE = ("count", "cur_step_ind")  # Of FactorScheduler and MultiFactorScheduler.
 
 
@@ -73,8 +75,7 @@ def set_values(
 ) -> None:
     """Sets a parameter to one legacy array, or to one for each context, so that a trainer agrees.
 
-    Unlike ``set_data`` it also takes one that has no shape or no memory yet. `exact` is the
-    rows that have changed, from the first on, as they were before they were rounded to its type.
+    `exact` is the rows that have changed, from the first on, before they were rounded to its type.
     """
     trainer = param._trainer
     if trainer is not None and trainer._update_on_kvstore and makes_own_store(trainer):
@@ -82,13 +83,7 @@ def set_values(
         trainer._updaters[0].states = trainer._kvstore._updater.states
         trainer._reset_kvstore()
         _hand_states_to_next_store(trainer)
-    given = [value.as_np_ndarray() if mx.is_np_array() else value for value in values]
-    is_scalar = given[0].ndim == 0  # Which set_data cannot index.
-    if param._data is None or not is_scalar:
-        param._load_init(given[0], None)
-    if is_scalar or len(given) > 1:
-        for value, copy in zip(itertools.cycle(given), param._data):
-            value.copyto(copy)
+    load_copies(param, values)
     _refresh_master_copy(param, values[0] if exact is None else exact)
 
 
@@ -101,7 +96,7 @@ def _refresh_master_copy(param: mx.gluon.Parameter, rows: mx.nd.NDArray) -> None
         or param._data[0].dtype != np.float16
     ):
         return
-    index = trainer._param2idx[param.name]
+    index = trainer._params.index(param)
     # Optimisers keep the copy in different places. In a new state, it alone holds the weight.
     probe = mx.nd.full((1, 1), 3, dtype="float16")
     fresh = named_arrays(trainer.optimizer.create_state_multi_precision(index, probe))
@@ -136,7 +131,7 @@ class OptimizerState:
     def __init__(self, trainer: mx.gluon.Trainer, param: mx.gluon.Parameter) -> None:
         self._trainer, self._optimizer, self._param = trainer, trainer.optimizer, param
         self._index = trainer._params.index(param)
-        self._scaler = getattr(trainer, "_amp_loss_scaler", None)
+        self._scaler = loss_scaler_of(trainer)
 
     @property
     def name(self) -> str:
@@ -146,6 +141,11 @@ class OptimizerState:
     def arrays(self, name: str = "state") -> dict[str, mx.nd.NDArray]:
         """Returns the state. There is none before the first update."""
         return named_arrays(self._updaters()[0].states.get(self._index), name)
+
+    def all_arrays(self) -> list[tuple[str, Any]]:
+        """Returns the names and arrays of the state on every context."""
+        states = (updater.states.get(self._index) for updater in self._updaters())
+        return [item for state in states for item in named_arrays(state).items()]
 
     def counters(self) -> dict[str, Any]:
         """Returns the optimiser's name and the numbers that its next update depends on."""
@@ -157,7 +157,7 @@ class OptimizerState:
             "updates": int(max(counts, default=0)) if has_state else None,
             "num_update": int(self._optimizer.num_update),
         }
-        for name in filter(vars(self._optimizer).__contains__, _MOVING):
+        for name in filter(vars(self._optimizer).__contains__, MOVING):
             value = getattr(self._optimizer, name)
             result[name] = None if value is None else float(value)
         schedule = self._optimizer.lr_scheduler
@@ -195,9 +195,11 @@ class OptimizerState:
         if counters is None:
             return
         self._optimizer.num_update = counters["num_update"]
-        if not self._param._differentiable and counters["num_update"] > 0:
-            self._keep_out_of_store()
-        vars(self._optimizer).update({name: counters[name] for name in counters.keys() & _MOVING})
+        # Gluon's first step makes all copies equal. For a resumed trainer, that is long past.
+        waiting = self._trainer._params_to_init
+        if is_statistic(self._param) and counters["num_update"] > 0 and self._param in waiting:
+            waiting.remove(self._param)
+        vars(self._optimizer).update({name: counters[name] for name in counters.keys() & MOVING})
         self._move_schedule(counters)
         for name, value in zip(_LOSS_SCALE, counters.get("loss_scale", ()) if self._scaler else ()):
             setattr(self._scaler, name, value)
@@ -211,11 +213,6 @@ class OptimizerState:
             name, done, rate = counters["schedule"]
             if getattr(schedule, name, done) > done:  # It catches up by itself, but not back.
                 vars(schedule).update({name: done, "base_lr": rate})
-
-    def _keep_out_of_store(self) -> None:
-        """A trainer's first step makes all copies equal. For a resumed one, that is long past."""
-        for trainer in filter(None, [self._trainer, getattr(self._trainer, "_summing", None)]):
-            trainer._params_to_init = [p for p in trainer._params_to_init if p is not self._param]
 
     def _updaters(self) -> list[mx.optimizer.Updater]:
         trainer = self._trainer

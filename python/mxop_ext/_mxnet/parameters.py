@@ -1,24 +1,33 @@
-"""Parameters that belong to one device or rank, whatever the rest of a model is given."""
+"""What a Gluon parameter knows but does not tell, and those that belong to one device or rank."""
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
+from mxnet.base import _LIB, check_call
 
-from .._mpi.exchange import Exchange
-
-# Beside the parameters rather than on them, since a communicator cannot be copied or pickled.
-_RANKS: weakref.WeakKeyDictionary[mx.gluon.Parameter, Exchange] = weakref.WeakKeyDictionary()
+#: Those that are split over ranks, or that a trainer sums over them.
+OVER_RANKS: weakref.WeakSet[mx.gluon.Parameter] = weakref.WeakSet()
 
 
 class HeadParameter(mx.gluon.Parameter):
-    """A parameter of a head. It differs from Gluon's own only if `device` is set, or is sparse."""
+    """A parameter of a head.
+
+    Attributes:
+        device: Where it stays, whatever the rest of a model is given. None if it has no such place.
+        is_centres: Whether its rows are class centres.
+        ranks: The conversation with the ranks that have the other classes, if there are such.
+        class_range: With several ranks, this one's first class, its end, and the number of all.
+    """
 
     device: mx.Context | None = None
+    is_centres = False
+    ranks: Any = None
+    class_range: list[int] | None = None
 
     def _contexts(self, wanted: Any) -> Any:
         return wanted if self.device is None else [self.device]
@@ -40,8 +49,8 @@ class HeadParameter(mx.gluon.Parameter):
             super()._init_grad()
 
     def _set_trainer(self, trainer: Any) -> None:
-        devices = {p.device for p in trainer._params if is_pinned(p)} if trainer else set()
-        if len(devices) > 1 and not getattr(trainer, "takes_any_contexts", False):
+        takes_it = not trainer or not self.device or getattr(trainer, "takes_any_contexts", False)
+        if not takes_it and set(map(device_of, trainer._params)) - {None, self.device}:
             raise ValueError(
                 f"{self.name} belongs to a head on several devices, which gluon.Trainer cannot "
                 "update: use mxop_ext.gluon.Trainer, with the same arguments"
@@ -53,41 +62,74 @@ class HeadConstant(HeadParameter, mx.gluon.Constant):
     """Gluon's Constant, likewise."""
 
 
-def is_pinned(parameter: mx.gluon.Parameter) -> bool:
-    """Returns whether the parameter belongs to a head with ``devices``."""
-    return isinstance(parameter, HeadParameter) and parameter.device is not None
-
-
-def adopt(parameter: mx.gluon.Parameter, device: mx.Context | None) -> None:
+def adopt(param: mx.gluon.Parameter, device: mx.Context | None) -> None:
     """Makes one of Gluon's own parameters a head's. ``ParameterDict.get`` makes no subclasses."""
     own = {mx.gluon.Parameter: HeadParameter, mx.gluon.Constant: HeadConstant}
-    if type(parameter) in own:
-        parameter.__class__, parameter.device = own[type(parameter)], device
+    if type(param) in own:
+        param.__class__, param.device = own[type(param)], device
 
 
-def note_ranks(weight: mx.gluon.Parameter, exchange: Exchange) -> None:
-    """Notes that a weight is this rank's shard of the centres."""
-    _RANKS[weight] = exchange
+def device_of(param: mx.gluon.Parameter) -> mx.Context | None:
+    """Returns a HeadParameter's ``device``, and None for any other."""
+    return getattr(param, "device", None)
 
 
-def ranks_of(parameter: mx.gluon.Parameter) -> Exchange | None:
-    """Returns the conversation with the ranks that hold the other shards, if it is a shard."""
-    return _RANKS.get(parameter)
+def ranks_of(param: mx.gluon.Parameter) -> Any:
+    """Returns a HeadParameter's ``ranks``, and None for any other."""
+    return getattr(param, "ranks", None)
 
 
-def rank_shards() -> list[mx.gluon.Parameter]:
-    """Returns all weights of this process that are split over ranks."""
-    return list(_RANKS)
+def trainer_of(param: mx.gluon.Parameter) -> Any:
+    """Returns the trainer that was last given the parameter, or None."""
+    return param._trainer
 
 
-def ranks_among(parameters: Iterable[mx.gluon.Parameter], caller: str) -> list[Exchange]:
-    """Returns a conversation for each group of ranks that splits some, or this process's own."""
-    by_link = {ranks.link: ranks for ranks in map(ranks_of, parameters) if ranks is not None}
-    groups = [dataclasses.replace(ranks, caller=caller) for ranks in by_link.values()]
-    return groups or [Exchange(caller)]
+def has_values(param: mx.gluon.Parameter) -> bool:
+    """Returns whether it has its arrays."""
+    return param._data is not None
 
 
-def makes_own_store(trainer: mx.gluon.Trainer) -> bool:
-    """Returns whether the trainer's kvstore, if any, is neither distributed nor the user's."""
-    store = trainer._kvstore_params["kvstore"]
-    return store is None or (isinstance(store, str) and "dist" not in store)
+def is_deferred(param: mx.gluon.Parameter) -> bool:
+    """Returns whether it has been initialised, but waits for its shape."""
+    return bool(param._deferred_init)
+
+
+def finish_deferred(param: mx.gluon.Parameter, shape: tuple[int, ...]) -> None:
+    """Gives it the shape and its first values, if it waits for them."""
+    if param._deferred_init:
+        param.shape = shape
+        param._finish_deferred_init()
+
+
+def has_sparse_gradient(param: mx.gluon.Parameter) -> bool:
+    """Returns whether its gradient is row-sparse."""
+    return param._grad_stype == "row_sparse"
+
+
+def arrays_of(param: mx.gluon.Parameter) -> list[mx.nd.NDArray]:
+    """Returns its values and its gradients, as far as it has them."""
+    return [*(param._data or ()), *(param._grad or ())]
+
+
+def copies_of(param: mx.gluon.Parameter) -> list[mx.nd.NDArray]:
+    """Returns its value on each context, once nothing that is queued can change them.
+
+    Under ``static_shape`` the engine takes an operator that moves a running statistic for a mere
+    reader, so ``asnumpy`` alone would not wait for it. There are none before it has a shape.
+    """
+    if param._data is not None and param._stype != "default":
+        return [param._reduce()]
+    for copy in param._data or ():
+        check_call(_LIB.MXNDArrayWaitToWrite(copy.handle))
+    return list(param._data or ())
+
+
+def load_copies(param: mx.gluon.Parameter, values: Sequence[mx.nd.NDArray]) -> None:
+    """Sets it to one legacy array, or one for each context, even if it has no shape or memory."""
+    given = [value.as_np_ndarray() if mx.is_np_array() else value for value in values]
+    is_scalar = given[0].ndim == 0  # Which set_data cannot index.
+    if param._data is None or not is_scalar:
+        param._load_init(given[0], None)
+    if is_scalar or len(given) > 1:
+        for value, copy in zip(itertools.cycle(given), param._data):
+            value.copyto(copy)

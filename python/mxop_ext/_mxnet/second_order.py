@@ -9,7 +9,7 @@ from typing import Any
 import mxnet as mx
 from mxnet.base import _LIB, c_handle_array
 
-from .operators import operator_function, second_handle
+from .operators import library_path, operator_function, second_handle
 
 #: Whether loading the library patches this MXNet.
 APPLIES = mx.__version__.startswith("1.9.")
@@ -18,12 +18,9 @@ _HEADS, _HEAD_GRADS, _VARIABLE_COUNT, _VARIABLES, _RETAIN_GRAPH, _CREATE_GRAPH =
 _REFUSAL_OF_A_BLOCK = b"CachedOp does not support higher order gradients"
 
 
-@functools.cache
 def patch_second_order() -> None:
-    """Completes the second derivatives of MXNet's own operators. Importing the package calls it.
+    """Checks that MXNet's own operators have their second derivatives, which the import brings.
 
-    The library brings the derivatives. This lets ``autograd.grad`` also differentiate by arrays
-    that the graph computed, and keep its ``head_grads`` in the graph. Later calls do nothing.
     Give a block that is differentiated twice ``hybridize(inline_limit=10**6)``.
 
     Raises:
@@ -40,12 +37,13 @@ def patch_second_order() -> None:
     """
     if not APPLIES:
         raise mx.MXNetError(f"patch_second_order: this needs MXNet 1.9, got {mx.__version__}")
-    # Unlike mx.autograd.grad itself, this is also reached from modules that imported it earlier.
-    _LIB.MXAutogradBackwardEx = functools.partial(_differentiate, _LIB.MXAutogradBackwardEx)
 
 
-def _differentiate(original: Any, *given: Any) -> int:
-    """Stands in for the C function under ``autograd.grad`` and ``backward``."""
+def differentiate(original: Any, *given: Any) -> int:
+    """Lets ``autograd.grad`` differentiate by computed arrays, and record its ``head_grads``.
+
+    The C function beneath it is also reached from modules that imported it earlier.
+    """
     if not given[_VARIABLE_COUNT]:  # A call of backward.
         return original(*given)
     arguments = list(given)
@@ -106,8 +104,6 @@ def _record(operator: str, *inputs: mx.nd.NDArray) -> mx.nd.NDArray:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    from .library import library_path  # That module imports this one.
-
     return ctypes.CDLL(library_path())
 
 

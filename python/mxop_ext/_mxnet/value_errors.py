@@ -10,7 +10,6 @@ queued at all. For a singular matrix, the call waits.
 from __future__ import annotations
 
 import ctypes
-import functools
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,13 +67,8 @@ def note_checked_qr() -> None:
         _qr_is_recorded.set()
 
 
-@functools.cache
-def raise_at_backward() -> None:
-    """Stands in for the C function under ``backward`` and ``autograd.grad`` from now on."""
-    _LIB.MXAutogradBackwardEx = functools.partial(_differentiate, _LIB.MXAutogradBackwardEx)
-
-
-def _differentiate(original: Any, *arguments: Any) -> int:
+def raise_at_backward(original: Any, *arguments: Any) -> int:
+    """Has ``backward`` and ``autograd.grad`` raise the error of a QR's gradient at their call."""
     status = original(*arguments)
     # Nothing tells which arrays the pass writes, so this waits for all. Another thread may be one
     # of the engine's, in a custom operator, and would wait for itself.

@@ -9,10 +9,8 @@ from typing import Any, Callable
 
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB, check_call
 
 from .._mxnet.operators import Array, is_numpy, operator_function
-from .linalg import batch_l2_norm_squared
 
 # As in the loss, a shorter row has no direction.
 _SHORTEST = {"float32": 1e-30, "float64": 1e-290}
@@ -28,30 +26,6 @@ def without_bfloat16(array: mx.nd.NDArray) -> mx.nd.NDArray:
     if np.dtype(array.dtype).names != ("bfloat16",):
         return array
     return mx.nd.amp_cast(array.as_nd_ndarray(), dtype="float32")
-
-
-def settled_values(parameter: mx.gluon.Parameter) -> list[mx.nd.NDArray]:
-    """Returns a parameter's copies once nothing that is queued can change them.
-
-    Under ``static_shape`` the engine takes an operator that moves a running statistic for a mere
-    reader, so ``asnumpy`` alone would not wait for it.
-    """
-    copies: list[mx.nd.NDArray] = parameter.list_data()
-    for copy in copies:
-        check_call(_LIB.MXNDArrayWaitToWrite(copy.handle))
-    return copies
-
-
-def stored_values(array: mx.nd.NDArray) -> mx.nd.NDArray | None:
-    """Returns the elements that are in memory, as a dense legacy array. None if there are none."""
-    values = array.as_nd_ndarray() if array.stype == "default" else array.data
-    return without_bfloat16(values) if values.size else None
-
-
-def squares_of_rows(array: mx.nd.NDArray) -> mx.nd.NDArray:
-    """Returns sums of squares that add up to a legacy array's, in float32 at least."""
-    wide = array.astype(loss_type(array.dtype), copy=False)
-    return batch_l2_norm_squared(wide if wide.ndim > 1 else wide.reshape((1, -1)))
 
 
 def without_amp(F: Any, operator: str) -> Callable[..., Any]:

@@ -219,32 +219,22 @@ def margin_softmax_loss(
         >>> print(f"{loss.asscalar():.1f} {pred.asscalar():.0f}")
         35.2 1
     """
-    arrays, options = split_margins(m2, m3)
-    inputs = {"data": data, "weight": weight, "label": label, **arrays}
+    given = {key: value for key, value in locals().items() if key in LOSS_OPTIONS}
+    arrays, margins = split_margins(given.pop("m2"), given.pop("m3"))
+    inputs, options = {"data": data, "weight": weight, "label": label, **arrays}, given | margins
     if (hard_above is None) != (hard_shift is None):
         raise TypeError("mxop_margin_softmax_loss: hard_above and hard_shift go together, got one")
     if hard_above is not None:
         inputs.update(hard_above=hard_above, hard_shift=hard_shift)
         options["use_hard_negatives"] = True
-    if check is not True:  # Symbol files name it only if they must, so older releases read them.
-        options["check"] = check
     if gradient_samples is not None:
-        inputs["seed"], options["gradient_samples"] = new_seed(data), gradient_samples
-    return invoke(
-        "mxop_margin_softmax_loss",
-        inputs,
-        name,
-        scale=scale,
-        m1=m1,
-        fallback=fallback,
-        ignore_label=ignore_label,
-        num_classes=num_classes,
-        return_pred=return_pred,
-        label_smoothing=label_smoothing,
-        sub_centers=sub_centers,
-        precision=precision,
-        margin_gradient=margin_gradient,
-        interclass_threshold=interclass_threshold,
-        reduction=reduction,
-        **options,
-    )
+        inputs["seed"] = new_seed(data)
+    return invoke("mxop_margin_softmax_loss", inputs, name, num_classes=num_classes, **options)
+
+
+#: The options of the loss that hold for every batch, with their defaults. A head has them too.
+LOSS_OPTIONS = {
+    option: default
+    for option, default in (margin_softmax_loss.__kwdefaults__ or {}).items()
+    if option not in ("num_classes", "hard_above", "hard_shift", "name")
+}

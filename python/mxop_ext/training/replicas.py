@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Callable, Union
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Callable
 
 import mxnet as mx
 import numpy as np
-from numpy.typing import NDArray
+from mxnet.ndarray import NDArray
 
 from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
-from .._mxnet.initializers import ShardInitializer
-from .._mxnet.parameters import rank_shards, ranks_of
-from ..ops.arrays import settled_values
+from .._mxnet import gradients, parameters
+from .._mxnet.initializers import draw_seed, seed_deferred
+from .._mxnet.parameters import copies_of, ranks_of, trainer_of
 
-if TYPE_CHECKING:
-    Parameters = Union[mx.gluon.ParameterDict, Iterable[mx.gluon.Parameter]]
-    ParametersOrArrays = Union[Parameters, Mapping[str, mx.nd.NDArray], Iterable[Any]]
-
+#: Arrays that are to get the same values. The first one's go to the other ranks.
+Copies = Sequence[NDArray]
 # Small arrays travel together, which saves latency; the limit bounds the copy.
 _BUCKET_ELEMENTS = 1 << 22
 
 
-def sum_gradients(
-    params: ParametersOrArrays, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT
-) -> None:
+def sum_gradients(params: Any, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
     """Replaces each parameter's gradient with its sum over the ranks. Every rank must call it.
+
+    It is for Gluon's own trainer: :class:`mxop_ext.gluon.Trainer` takes ``comm`` itself.
 
     Args:
         params: The parameters that every rank has a copy of, so not those of a sharded head. Those
@@ -48,19 +48,21 @@ def sum_gradients(
         [4. 4.]
     """
     exchange = Exchange.over(comm, "sum_gradients", timeout)
-    with exchange.together("sum_gradients") as agreement:
-        arrays = _replicated(
-            exchange.caller,
-            params,
-            "gradient",
-            lambda param: [] if param.grad_req == "null" else param.list_grad(),
-        )
-        agreement.same["params"] = _describe(arrays)
-    _transform(exchange, arrays, exchange.sum)
+    with exchange.together("sum_gradients"):
+        owners = _owners(exchange.caller, params)
+    left = let_trainers_sum([param for _, param in owners if param is not None])
+    trained = gradients.trained_among(left)
+    new = [param for param in trained if gradients.progress_of(param).is_new]
+    with mx.autograd.pause():
+        for param in on_any_rank(exchange, new, trained) if exchange.size > 1 else ():
+            gradients.clear_idle(param)
+            gradients.note_written(param)  # An idle copy gets the other ranks' gradients.
+    grads = [grad for param in left if param.grad_req != "null" for grad in param.list_grad()]
+    sum_over_ranks(exchange, _singly([*grads, *(item for item, param in owners if param is None)]))
 
 
 def broadcast_parameters(
-    params: ParametersOrArrays, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT
+    params: Any, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT
 ) -> None:
     """Gives every rank the values of rank 0, running statistics too. Every rank must call it.
 
@@ -77,42 +79,93 @@ def broadcast_parameters(
     """
     exchange = Exchange.over(comm, "broadcast_parameters", timeout)
     with exchange.together("broadcast_parameters") as agreement:
-        arrays = _replicated(exchange.caller, params, "value", settled_values)
-        agreement.same["params"] = _describe(arrays)
-    _transform(exchange, arrays, exchange.broadcast)
+        arrays: list[NDArray] = []
+        for item, _ in _owners(exchange.caller, params):
+            # list_data names the cause if a parameter has no values.
+            arrays += [item] if isinstance(item, NDArray) else item.list_data() and copies_of(item)
+        groups = _singly(arrays)
+        if sparse := [array.stype for array in arrays if array.stype != "default"]:
+            raise ValueError(f"{exchange.caller}: each value must be dense, got {sparse[0]!r}")
+        agreement.same["params"] = _describe(groups)
+    _transform(exchange, groups, exchange.broadcast)
 
 
-def _replicated(
-    caller: str,
-    params: Any,
-    what: str,
-    arrays_of: Callable[[mx.gluon.Parameter], list[mx.nd.NDArray]],
-) -> list[mx.nd.NDArray]:
+def ranks_among(params: Iterable[Any], caller: str, *others: Exchange) -> list[Exchange]:
+    """Returns a conversation for each group of ranks that splits some, or this process's own."""
+    by_link = {r.link: r for r in (*others, *map(ranks_of, params)) if r is not None and r.link}
+    return [dataclasses.replace(r, caller=caller) for r in by_link.values()] or [Exchange(caller)]
+
+
+def let_trainers_sum(params: Sequence[mx.gluon.Parameter]) -> list[mx.gluon.Parameter]:
+    """Has those trainers that have several ranks sum now. Returns the others' parameters."""
+    trainers = [t for t in dict.fromkeys(map(trainer_of, params)) if hasattr(t, "ranks")]
+    summing = [trainer for trainer in trainers if trainer.ranks.size > 1]
+    for trainer in summing:
+        trainer.allreduce_grads()
+    return [param for param in params if trainer_of(param) not in summing]
+
+
+def on_any_rank(exchange: Exchange, own: Sequence[Any], among: Sequence[Any]) -> list[Any]:
+    """Returns those of `among` that any rank has in its `own`."""
+    with exchange.together("choosing gradients") as agreement:
+        agreement.same["the number of parameters"] = len(among)
+    votes = np.array(list(map(set(own).__contains__, among)), np.int32)
+    exchange.sum(votes)
+    return [item for item, count in zip(among, votes) if count]
+
+
+def start_equal(exchange: Exchange, params: Sequence[mx.gluon.Parameter]) -> None:
+    """Gives all ranks rank 0's values, and one seed for those that wait for their shape."""
+    waiting = list(filter(parameters.is_deferred, params))
+    with exchange.together("starting equal") as agreement:
+        groups = [copies for copies in map(copies_of, params) if copies]
+        agreement.same = {"params": _describe(groups), "those without a shape": len(waiting)}
+        agreement.mine = draw_seed(mx.cpu()) if waiting else None
+    _transform(exchange, groups, exchange.broadcast)
+    for stream, param in enumerate(waiting):
+        seed_deferred(param, stream, agreement.all[0])
+
+
+def sum_over_ranks(exchange: Exchange, grads: Sequence[Copies]) -> None:
+    """Sums dense and row-sparse gradients in place."""
+    if exchange.size == 1:
+        return
+    with exchange.together("summing gradients") as agreement:
+        agreement.same["params"] = _describe(grads)
+    _transform(exchange, [g for g in grads if g[0].stype == "default"], exchange.sum)
+    for copies in (copies for copies in grads if copies[0].stype != "default"):
+        with exchange.together("summing sparse gradients") as agreement:
+            own = copies[0].indices.asnumpy(), copies[0].data.asnumpy()
+            agreement.mine = len(own[0])
+        indices, values = (exchange.gather(array, agreement.all) for array in own)
+        rows = np.unique(indices)
+        total, ends = (
+            np.zeros((len(rows), *values.shape[1:]), values.dtype),
+            np.cumsum(agreement.all),
+        )
+        for of_rank, part in zip(np.split(indices, ends), np.split(values, ends)):
+            total[np.searchsorted(rows, of_rank)] += part
+        summed = mx.nd.sparse.row_sparse_array((total, rows), copies[0].shape, dtype=total.dtype)
+        for copy in copies if len(rows) else ():
+            summed.copyto(copy)
+
+
+def _owners(caller: str, params: Any) -> list[tuple[Any, mx.gluon.Parameter | None]]:
+    """Returns each parameter or array, with its parameter if ranks have to do with that."""
+    known = {id(array): p for p in parameters.OVER_RANKS for array in parameters.arrays_of(p)}
+    items = _flattened(caller, params, type(params).__name__)
+    owners = [(item, known.get(id(item)) if isinstance(item, NDArray) else item) for item in items]
+    if shards := [param for _, param in owners if param and ranks_of(param)]:
+        raise ValueError(
+            f"{caller}: params must be the same parameters on every rank, got {shards[0].name}, "
+            "which is a shard of the class centres"
+        )
+    return owners
+
+
+def _singly(arrays: Iterable[NDArray]) -> list[Copies]:
     """Returns each array once: one that is listed twice must not be summed twice."""
-    # An NDArray does not know its parameter. A copy of a shard keeps only its initializer.
-    owners = {
-        id(array): weight
-        for weight in rank_shards()
-        for array in (*(weight._data or ()), *(weight._grad or ()))
-    }
-    arrays = {}
-    for item in _flattened(caller, params, type(params).__name__):
-        is_parameter = isinstance(item, mx.gluon.Parameter)
-        param = item if is_parameter else owners.get(id(item))
-        if param is not None and (ranks_of(param) or isinstance(param.init, ShardInitializer)):
-            raise ValueError(
-                f"{caller}: params must be the same parameters on every rank, got {param.name}, "
-                "which is a shard of the class centres"
-            )
-        for array in arrays_of(item) if is_parameter else [item]:
-            if array.stype != "default":
-                raise ValueError(
-                    f"{caller}: each {what} must be dense, got "
-                    f"{item.name if is_parameter else 'one'} that is {array.stype!r}"
-                )
-            array.wait_to_read()  # A pending error comes out here, where all ranks hear of it.
-            arrays[id(array)] = array
-    return list(arrays.values())
+    return list({id(array): [array] for array in arrays}.values())
 
 
 def _flattened(caller: str, item: Any, given: str) -> Iterator[Any]:
@@ -130,39 +183,42 @@ def _flattened(caller: str, item: Any, given: str) -> Iterator[Any]:
         )
 
 
-def _describe(arrays: list[mx.nd.NDArray]) -> str:
-    layout = repr([(array.shape, np.dtype(array.dtype).name) for array in arrays])
+def _describe(groups: Sequence[Copies]) -> str:
+    for first, *_ in groups:
+        first.wait_to_read()  # A pending error comes out here, where all ranks hear of it.
+    layout = repr([(a.shape, np.dtype(a.dtype).name, a.stype) for a, *_ in groups])
     return (
-        f"{len(arrays)} arrays of {sum(array.size for array in arrays)} elements "
+        f"{len(groups)} arrays of {sum(math.prod(a.shape) for a, *_ in groups)} elements "
         f"(checksum of shapes and types {zlib.crc32(layout.encode()):08x})"
     )
 
 
 def _transform(
-    exchange: Exchange, arrays: list[mx.nd.NDArray], collective: Callable[[NDArray[Any]], None]
+    exchange: Exchange, groups: Sequence[Copies], collective: Callable[..., None]
 ) -> None:
-    if exchange.size == 1:
-        return
-    for bucket in _buckets(arrays):
-        # MPI cannot add float16.
-        dtype = np.float32 if bucket[0].dtype == np.float16 else bucket[0].dtype
-        parts = [array.asnumpy().ravel().astype(dtype, copy=False) for array in bucket]
+    for bucket in _buckets(groups) if exchange.size > 1 else ():
+        parts = [first.asnumpy().ravel() for first, *_ in bucket]
         values = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        values = (
+            values.astype(np.float32) if values.dtype == np.float16 else values
+        )  # MPI has none.
         collective(values)
-        ends = np.cumsum([array.size for array in bucket])
-        for array, part in zip(bucket, np.split(values, ends[:-1])):
+        for copies, part in zip(bucket, np.split(values, np.cumsum(list(map(len, parts))))):
             # Through the engine: after inference, a convolution's weight is in oneDNN's layout.
-            mx.nd.array(part.reshape(array.shape), dtype=array.dtype).copyto(array)
+            result = mx.nd.array(part.reshape(copies[0].shape), dtype=copies[0].dtype)
+            for copy in copies:
+                result.copyto(copy)
 
 
-def _buckets(arrays: list[mx.nd.NDArray]) -> Iterator[list[mx.nd.NDArray]]:
-    bucket: list[mx.nd.NDArray] = []
+def _buckets(groups: Sequence[Copies]) -> Iterator[list[Copies]]:
+    bucket: list[Copies] = []
     elements = 0
-    for array in arrays:
-        if bucket and (array.dtype != bucket[0].dtype or elements + array.size > _BUCKET_ELEMENTS):
+    for copies in groups:
+        size, dtype = copies[0].size, copies[0].dtype
+        if bucket and (dtype != bucket[0][0].dtype or elements + size > _BUCKET_ELEMENTS):
             yield bucket
             bucket, elements = [], 0
-        bucket.append(array)
-        elements += array.size
+        bucket.append(copies)
+        elements += size
     if bucket:
         yield bucket

@@ -1,97 +1,192 @@
-"""One trainer for a backbone that is copied to several devices and a head that is split."""
+"""The one owner of a training step."""
 
 from __future__ import annotations
 
-import collections
+import math
+import numbers
+import warnings
 from typing import Any
 
 import mxnet as mx
 
-from .._mxnet.parameters import is_pinned
-from ..gluon._loss_scale import loss_scaler_of, take_over_overflow_test
+from .._mpi.exchange import Exchange
+from .._mpi.link import DEFAULT_TIMEOUT
+from .._mxnet import amp, gradients
+from .._mxnet.gradients import progress_of, trained_among
+from .._mxnet.optimizers import require_suitable
+from .._mxnet.parameters import OVER_RANKS, ranks_of
+from .._mxnet.statistics import Backup, is_statistic, statistics_beside
+from .._mxnet.trainers import TrainerBase, parameters_of
+from . import replicas
+from .clipping import joint_norm, require_max_norm
+
+# Far more than chance gives, and few enough that a job which has diverged ends within seconds.
+_MOST_SKIPS_IN_A_ROW = 20
+_CURE = "Give the Trainer comm=, with which it sums them"
 
 
-class Trainer(mx.gluon.Trainer):
-    """Gluon's ``Trainer``, which also takes the parameters of a head with ``devices``.
+class Trainer(TrainerBase):
+    """Gluon's ``Trainer``, which does all of a step, for any head on any devices and ranks.
 
-    Each of those is updated on its own device. The gradients of all others are first summed over
-    their contexts, as usual. There is one optimiser, so one learning rate and one schedule.
+    :meth:`step` sums the gradients of each parameter's copies, takes their joint norm, skips the
+    step if that is not finite, clips it, and updates. There is one optimiser for all devices.
 
     Args:
         params: A dictionary or a list of parameters.
         optimizer: A name, or an ``mx.optimizer.Optimizer``.
         optimizer_params: The settings of a named one.
-        kvstore: The kind of store that sums the copies' gradients, within this process.
+        kvstore: The kind of store that sums over the devices of this process.
         compression_params: As for Gluon's.
-        update_on_kvstore: It must not be true, since the store never sees the shards.
+        update_on_kvstore: It must not be true, since the store only sums.
+        max_norm: The largest norm of the mean gradient. None clips nothing.
+        comm: An mpi4py communicator, whose ranks each have a copy of all that is not split over
+            them. They start from rank 0's values. Every rank must make the trainer and its steps.
+        timeout: How many seconds to wait for another rank of ``comm``.
+
+    Attributes:
+        max_norm: It can be assigned.
+        gradient_norm: That of the last step's mean gradient, before clipping and without AMP's
+            loss scale.
+        skipped_steps: How many steps it has skipped.
+        skips_in_a_row: How many since its last update, except those that AMP needs to find its
+            loss scale.
 
     Example:
         >>> devices = [mx.cpu(0), mx.cpu(1)]
         >>> head = mxop_ext.gluon.ArcFace(10, in_units=8, devices=devices)
         >>> head.initialize()
-        >>> trainer = mxop_ext.gluon.Trainer(head.collect_params(), "sgd", {"momentum": 0.9})
+        >>> trainer = mxop_ext.gluon.Trainer(head.collect_params(), "sgd", max_norm=5)
         >>> data = mx.gluon.utils.split_and_load(mx.nd.ones((4, 8)), devices)
         >>> labels = mx.gluon.utils.split_and_load(mx.nd.arange(4), devices)
         >>> with mx.autograd.record():
         ...     losses = head(data, labels)
         >>> mx.autograd.backward(losses)
         >>> trainer.step(4)
+        >>> trainer.skipped_steps
+        0
     """
-
-    takes_any_contexts = True
 
     def __init__(
         self,
         params: Any,
         optimizer: Any,
         optimizer_params: dict[str, Any] | None = None,
-        kvstore: Any = "device",
+        kvstore: str | None = "device",
         compression_params: dict[str, Any] | None = None,
         update_on_kvstore: bool | None = None,
+        *,
+        max_norm: float | None = None,
+        comm: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        if update_on_kvstore or not isinstance(kvstore or "", str) or "dist" in (kvstore or ""):
-            raise ValueError(
-                "Trainer: kvstore must name a store within one process, without update_on_kvstore "
-                f"(give the head comm for several), got {kvstore!r} and {update_on_kvstore!r}"
+        #: The conversation with the ranks that have copies.
+        self.ranks = (
+            Exchange("Trainer") if comm is None else Exchange.over(comm, "Trainer", timeout)
+        )
+        with self.ranks.together("making a trainer"):
+            if update_on_kvstore or not isinstance(kvstore or "", str) or "dist" in (kvstore or ""):
+                raise ValueError(
+                    "Trainer: kvstore must name a store within one process, without "
+                    f"update_on_kvstore (pass comm for several), got {kvstore!r} and "
+                    f"{update_on_kvstore!r}"
+                )
+            self.max_norm = None if max_norm is None else require_max_norm("Trainer", max_norm)
+            super().__init__(
+                params, optimizer, optimizer_params, kvstore, compression_params, False
             )
-        super().__init__(params, optimizer, optimizer_params, None, None, False)
-        copied = [param for param in self._params if not is_pinned(param)]
-        self._summing = None
-        if len(self._contexts) > 1:  # It only sums gradients, so its optimiser does not matter.
-            self._summing = mx.gluon.Trainer(
-                copied, "sgd", None, kvstore, compression_params, False
+            if self.ranks.size > 1 and isinstance(self.optimizer, mx.optimizer.SGLD):
+                raise ValueError("Trainer: SGLD cannot have comm: each rank adds its own noise")
+        self.gradient_norm, self.skipped_steps, self.skips_in_a_row = math.nan, 0, 0
+        self._copied = [p for p in dict.fromkeys(parameters_of(self)) if ranks_of(p) is None]
+        self._is_first_step = True
+        if self.ranks.size > 1:
+            OVER_RANKS.update(self._copied)
+            replicas.start_equal(self.ranks, self._copied)
+        self._backup = Backup(statistics_beside(parameters_of(self)))
+
+    def allreduce_grads(self) -> None:
+        """Sums the gradients ahead of the step, for a program that reads or changes them."""
+        trained = trained_among(self._copied)
+        new = [p for p in trained if (known := progress_of(p)).is_new and not known.is_summed]
+        if self.ranks.size > 1:
+            if self._is_first_step:  # A rank may have loaded values since the trainer was made.
+                replicas.start_equal(self.ranks, [p for p in self._copied if not is_statistic(p)])
+            new = replicas.on_any_rank(self.ranks, new, trained)
+        self._is_first_step = False
+        with mx.autograd.pause():
+            for param in new:
+                gradients.clear_idle(param)
+            self.sum_over_devices(new)
+            replicas.sum_over_ranks(self.ranks, [param.list_grad() for param in new])
+        for param in new:
+            gradients.note_summed(param)
+
+    def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Makes one update from the last backward pass.
+
+        If a gradient is not finite it warns, and leaves the parameters, the optimiser and the
+        running statistics as they were before the step's forward pass, on all devices and ranks.
+
+        Args:
+            batch_size: The number of samples on all devices and ranks, by which it divides.
+            ignore_stale_grad: Lets a parameter or a device go without a backward pass. A device
+                that had none adds nothing, and its copy is updated with the others.
+
+        Raises:
+            FloatingPointError: At the 20th skipped step in a row.
+        """
+        params = parameters_of(self)
+        exchanges = replicas.ranks_among(params, "Trainer", self.ranks)
+        for exchange in exchanges:
+            with exchange.together("beginning a step") as agreement:
+                agreement.same = self._checked_settings(batch_size, ignore_stale_grad)
+        self.allreduce_grads()
+        trained, factor = trained_among(params), self.gradient_scale() / batch_size
+        new = [param for param in trained if progress_of(param).is_new]
+        self.gradient_norm = norm = joint_norm(dict.fromkeys(new, factor), exchanges, {}, _CURE)
+        amp.adjust_loss_scale(self, not math.isfinite(norm))
+        if math.isfinite(norm):
+            limit = math.inf if self.max_norm is None else self.max_norm
+            self.run_optimizer(factor * limit / norm if norm > limit else factor)
+            self.skips_in_a_row = 0
+        else:
+            self._backup.restore()
+        self._backup.is_due = True
+        for param in trained:
+            gradients.note_spent(param)
+        if not math.isfinite(norm):
+            self._report_skip()
+
+    update = step
+
+    def _checked_settings(self, batch_size: Any, ignore_stale_grad: bool) -> dict[str, Any]:
+        """Returns what must be the same on all ranks, or their copies would drift apart."""
+        if not isinstance(batch_size, numbers.Real) or not 0 < float(batch_size) < math.inf:
+            raise ValueError(f"Trainer: batch_size must be a number > 0, got {batch_size!r}")
+        if not ignore_stale_grad:
+            gradients.require_written(parameters_of(self))
+        require_suitable(self.optimizer, trained_among(parameters_of(self)))
+        return {
+            "batch_size, which counts the samples of all ranks,": float(batch_size),
+            "max_norm": None
+            if self.max_norm is None
+            else require_max_norm("Trainer", self.max_norm),
+            "the learning rate": str(self.optimizer.lr),
+            "the loss scale": float(amp.unscaling_factor(self)),
+        }
+
+    def _report_skip(self) -> None:
+        scaler = amp.loss_scaler_of(self)
+        self.skipped_steps += 1
+        # Down to a loss scale of 1, an overflow says nothing against the model.
+        self.skips_in_a_row += scaler is None or scaler.loss_scale <= 1
+        if self.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise FloatingPointError(
+                f"Trainer: the gradient has not been finite for {self.skips_in_a_row} steps in a "
+                "row. Check the data, or go back to a checkpoint with a lower learning rate"
             )
-            for param in copied:
-                param._set_trainer(self)
-
-    def _check_contexts(self) -> list[mx.Context]:
-        copied = [param.list_ctx() for param in self._params if not is_pinned(param)]
-        return max(copied, key=len, default=[mx.current_context()])
-
-    def _init_kvstore(self) -> None:
-        self._kv_initialized = True
-
-    def _allreduce_grads(self) -> None:
-        if self._summing is not None:
-            self._summing.allreduce_grads()
-
-    def _update(self, ignore_stale_grad: bool = False) -> None:
-        trained = [(i, param) for i, param in enumerate(self._params) if param.grad_req != "null"]
-        take_over_overflow_test(self)
-        if (scaler := loss_scaler_of(self)) and scaler.has_overflow(self._params):
-            return
-        # An optimiser may update all the arrays of one call in one kernel, so on one device.
-        calls = collections.defaultdict(list)
-        for index, param in trained:
-            for copy, (weight, grad) in enumerate(zip(param.list_data(), param.list_grad())):
-                if weight._fresh_grad:
-                    calls[copy, weight.ctx].append((index, grad, weight))
-                elif not ignore_stale_grad:
-                    raise UserWarning(
-                        f"Trainer: {param.name} on {weight.ctx} has had no backward pass since the "
-                        "last step. If that is intended, pass ignore_stale_grad=True"
-                    )
-        for (copy, _), updates in calls.items():
-            self._updaters[copy](*zip(*updates))
-            for _, _, weight in updates:
-                weight._fresh_grad = False
+        warnings.warn(
+            f"Trainer: the gradient's norm is {self.gradient_norm}, so the step is skipped "
+            f"({self.skipped_steps} so far)",
+            stacklevel=3,
+        )

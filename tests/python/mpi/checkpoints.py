@@ -11,14 +11,8 @@ import numpy as np
 from mpi4py import MPI
 
 from mpi.common import DIM, LAST, RANK, SIZE, WORLD, own_centres, problem, raises, sharded, to_nd
-from mxop_ext import gluon
-from mxop_ext.distributed import (
-    CheckpointError,
-    broadcast_parameters,
-    load_checkpoint,
-    save_checkpoint,
-    sum_gradients,
-)
+from mxop_ext import CheckpointError, gluon, load_checkpoint, save_checkpoint
+from mxop_ext.distributed import broadcast_parameters, sum_gradients
 from mxop_ext.training.checkpoint import files
 from released import unpack_0e351c1
 
@@ -293,7 +287,7 @@ def check_another_ranks_parameter_file_is_refused(folder):
 
     def make(seed):
         net = mx.gluon.nn.Sequential()
-        net.add(sharded(problem(0, 6, "float32", seed=seed)[1]))
+        net.add(sharded(problem(0, 6, "float32", seed=seed)[1], prefix="head_"))
         return net
 
     ways = {
@@ -303,6 +297,7 @@ def check_another_ranks_parameter_file_is_refused(folder):
             lambda path: net[0].collect_params().save(path, net[0].prefix),
             lambda path: net[0].collect_params().load(path, restore_prefix=net[0].prefix),
         ),
+        "parent's dictionary": lambda net: (net.collect_params().save, net.collect_params().load),
     }
     for name, way in ways.items():
         saved, loaded = make(0), make(1)

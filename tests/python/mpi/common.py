@@ -7,7 +7,7 @@ import mxnet as mx
 import numpy as np
 from mpi4py import MPI
 
-from mxop_ext.distributed import ShardedMarginSoftmax
+from mxop_ext.gluon import MarginSoftmaxLoss
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -36,7 +36,9 @@ def problem(rows, classes=CLASSES, dtype="float64", sub_centers=1, seed=0):
 
 def sharded(weight, **options):
     classes = len(weight) // options.get("sub_centers", 1)
-    head = ShardedMarginSoftmax(classes, in_units=DIM, dtype=weight.dtype.name, **options)
+    head = MarginSoftmaxLoss(
+        classes, in_units=DIM, dtype=weight.dtype.name, **{"comm": WORLD, **options}
+    )
     head.initialize()
     centres = to_nd(weight[own_centres(head)])
     head.weight.set_data(centres.as_np_ndarray() if mx.is_np_array() else centres)

@@ -9,7 +9,8 @@ import threading
 import mxnet as mx
 
 from mpi.common import LAST, RANK, WORLD, problem, sharded, to_nd
-from mxop_ext.distributed import RankError, save_checkpoint
+from mxop_ext import save_checkpoint
+from mxop_ext.distributed import RankError
 
 way, folder = sys.argv[1:]
 # Not through mpiexec, which drops what it has not forwarded when the job is aborted.
@@ -17,7 +18,7 @@ sys.stdout = sys.stderr = open(f"{folder}/{RANK}.log", "w", buffering=1)  # noqa
 data, weight, label = problem(2)
 head = sharded(weight)
 if way == "silent":  # Only now, so that a rank that is slow to start is not taken for a silent one.
-    head._centres.exchange = dataclasses.replace(head._centres.exchange, timeout=1)
+    head._layout.exchange = dataclasses.replace(head._layout.exchange, timeout=1)
 
 
 def fails(name):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from unittest import mock
 
 import mxnet as mx
@@ -69,7 +70,9 @@ def check_one_ranks_overflow_skips_the_step_on_all():
                 (grad * np.inf).copyto(grad)
             sum_gradients(net.collect_params())
             assert np.isfinite(clip_global_norm(params, 1.0)) != overflows
-            trainer.step(1)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Trainer: .* the step is skipped")
+                trainer.step(1)
             for param, value in zip(params.values(), before):
                 assert np.array_equal(param.list_data()[0].asnumpy(), value) == overflows
         assert trainer._amp_loss_scaler.loss_scale == 2**15

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import mxnet as mx
 
-from mxop_ext import gluon
-from mxop_ext.distributed import load_checkpoint, save_checkpoint
+from mxop_ext import gluon, load_checkpoint, save_checkpoint
 
 CHANGES = {"mkdir", "open", "write", "flush", "fsync", "replace", "unlink", "rmdir"}
 first, folder = Path(sys.argv[1]) / "first", Path(sys.argv[1]) / "killed"

@@ -23,7 +23,7 @@ HEADS = [
 def _make(kind, **options):
     head = kind(dtype="float64", **options)
     head.initialize()
-    rows = CLASSES * head.weights[0].shape[0] // len(head._centres.shards[0].classes)
+    rows = CLASSES * head.weights[0].shape[0] // len(head._layout.shards[0].classes)
     head.set_centres(np.random.default_rng(0).standard_normal((rows, DIM)))
     return head
 

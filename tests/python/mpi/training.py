@@ -31,12 +31,12 @@ from mpi.traffic import NOTES_PER_PEER, SUMMARY, CountingComm
 from mxop_ext._mxnet import autograd
 from mxop_ext.distributed import (
     RankError,
-    ShardedMarginSoftmax,
     broadcast_parameters,
-    replicas,
     sum_gradients,
 )
-from mxop_ext.gluon.centres import split as _over_shards
+from mxop_ext.gluon import MarginSoftmaxLoss
+from mxop_ext.gluon.centres.summaries import Summarizer
+from mxop_ext.training import replicas
 from records.margin_softmax_loss import RECORD, reference, reference_gradients, to_bfloat16
 
 COUNTS = [4, 1, 3][:SIZE]
@@ -128,7 +128,7 @@ def check_sample_weight():
     assert_part(loss, weights * reference(data, weight, label, m2=0.5)[0], MINE)
     assert_part(data_grad, expected_grads[0], MINE)
     assert_part(head.weight.grad(), expected_grads[1], own_centres(head))
-    with raises(ValueError, f"sample_weight must be float64 of shape...(9,) {ON_LAST}"):
+    with raises(mx.MXNetError, f"sample_weight must be float64 of shape...(9,) {ON_LAST}"):
         head(to_nd(data[MINE]), to_nd(label[MINE]), to_nd(np.ones(9)) if RANK == LAST else None)
 
 
@@ -323,7 +323,7 @@ def check_traffic_is_the_documented_one_whatever_the_classes():
     for classes in (CLASSES, 1000):
         data, weight, label = problem(ROWS, classes)
         head = sharded(weight)
-        link = head._centres.exchange.link
+        link = head.weight.ranks.link
         mx.nd.waitall()
         with mock.patch.object(link, "comm", CountingComm(link.comm)) as counted:
             step(head, data[MINE], label[MINE], np.ones(rows))
@@ -346,7 +346,7 @@ def check_steps_leave_nothing_behind():
 def check_shards_start_different_and_reproducibly():
     def start(initializer=None, **options):
         mx.random.seed(7)
-        head = ShardedMarginSoftmax(4 * SIZE, in_units=DIM, **options)
+        head = MarginSoftmaxLoss(4 * SIZE, in_units=DIM, comm=WORLD, **options)
         head.initialize(initializer or mx.init.Normal())
         return head.weight.data().asnumpy(), mx.nd.random.uniform().asscalar()
 
@@ -399,37 +399,43 @@ def check_replicas():
         np.testing.assert_array_equal(grad, sum(range(SIZE + 1)) * np.arange(grad.size))
     assert all((param.data().asnumpy() == 1).all() for param in params.values())
 
-    with raises(ValueError, "sum_gradients: params must be the same on all ranks, got '5 arrays"):
+    with raises(ValueError, "the number of parameters must be the same on all ranks, got 5 on"):
         sum_gradients(trained[: 5 - (RANK == LAST)])
+    with raises(ValueError, "sum_gradients: params must be the same on all ranks, got '5 arrays"):
+        sum_gradients([param.grad() for param in trained[: 5 - (RANK == LAST)]])
     with raises(ValueError, "which is a shard of the class centres"):
         sum_gradients(sharded(problem(1)[1]).collect_params())
     with raises(TypeError, "params must be a dictionary or list of Parameters...got Dense"):
         broadcast_parameters(mx.gluon.nn.Dense(1))
     sparse = mx.gluon.nn.Embedding(3, 2, sparse_grad=True)
     sparse.initialize()
-    with raises(ValueError, "each gradient must be dense...'row_sparse'"):
-        sum_gradients(sparse.collect_params())
+    with mx.autograd.record():
+        rows = sparse(mx.nd.array([0, 2] if RANK == LAST else [0]))
+    rows.backward()
+    sum_gradients(sparse.collect_params())
+    assert sparse.weight.grad().indices.asnumpy().tolist() == [0, 2]
+    assert sparse.weight.grad().data.asnumpy().tolist() == [[SIZE, SIZE], [1, 1]]
 
 
 def check_one_ranks_bad_call_raises_on_all():
     data, weight, label = problem(2)
     head, good = sharded(weight), [to_nd(data), to_nd(label)]
-    rule = "ShardedMarginSoftmax: label must be an integer in [0, 11) or ignore_label (-1), got "
-    for position, bad, kind, text in [
-        (1, to_nd(np.int32([0, 11])), ValueError, rule + "11 at row 1"),
-        (1, to_nd(np.int64([2**32, 0])), ValueError, rule + "4294967296 at row 0"),
-        (1, mx.nd.array([0, -2]), ValueError, rule + "-2 at row 1"),
-        (1, mx.nd.array([0.5, 0]), ValueError, rule + "0.5 at row 0"),
-        (1, mx.nd.array([0, np.nan]), ValueError, rule + "nan at row 1"),
-        (1, mx.nd.zeros(3), ValueError, "label must have shape (batch,) = (2,), got (3,)"),
-        (1, mx.nd.zeros(2, dtype="uint8"), TypeError, "float32 or float64, got uint8"),
-        (0, mx.nd.ones((2, 4)), ValueError, "data must have shape (batch, 5), got (2, 4)"),
-        (0, data, TypeError, "must be a dense NDArray or an mx.np.ndarray, got numpy.ndarray"),
+    rule = "MarginSoftmaxLoss: label must be an integer in [0, 11) or ignore_label (-1), got "
+    for position, bad, text in [
+        (1, to_nd(np.int32([0, 11])), rule + "11 at row 1"),
+        (1, to_nd(np.int64([2**32, 0])), rule + "4294967296 at row 0"),
+        (1, mx.nd.array([0, -2]), rule + "-2 at row 1"),
+        (1, mx.nd.array([0.5, 0]), rule + "0.5 at row 0"),
+        (1, mx.nd.array([0, np.nan]), rule + "nan at row 1"),
+        (1, mx.nd.zeros(3), "label must have shape (batch,) = (2,), got (3,)"),
+        (1, mx.nd.zeros(2, dtype="uint8"), "float32 or float64, got uint8"),
+        (0, mx.nd.ones((2, 4)), "data must have shape (batch, 5), got (2, 4)"),
+        (0, data, "must be a dense NDArray or an mx.np.ndarray, got numpy.ndarray"),
     ]:
         inputs = [bad if (RANK, i) == (LAST, position) else x for i, x in enumerate(good)]
-        with raises(kind, f"{text} {ON_LAST}"):
+        with raises(mx.MXNetError, f"{text} {ON_LAST}"):
             head(*inputs)
-    with raises(TypeError, "label must have a type that holds all 2050 classes exactly"):
+    with raises(mx.MXNetError, "label must have a type that holds all 2050 classes exactly"):
         sharded(problem(1, classes=2050)[1])(good[0], good[1].astype("float16"))
     with raises(ValueError, f"data's type must be the same...; 'float32' on rank {LAST}"):
         head(good[0].astype("float32") if RANK == LAST else good[0], good[1])
@@ -443,12 +449,10 @@ def check_one_ranks_bad_call_raises_on_all():
         (other if RANK == LAST else head)(*good)
     with raises(RankError, f"the ranks are out of step: ...; sum_gradients on rank {LAST}"):
         sum_gradients([]) if RANK == LAST else head(*good)
-    failure = MemoryError("no room") if RANK == LAST else None
+    summarize = mock.Mock(side_effect=MemoryError("no room")) if RANK == LAST else Summarizer._run
     with (
-        mock.patch.object(
-            _over_shards, "_summarize", side_effect=failure, wraps=_over_shards._summarize
-        ),
-        raises(RankError, f"ShardedMarginSoftmax: MemoryError on rank {LAST}: no room"),
+        mock.patch.object(Summarizer, "_run", summarize),
+        raises(RankError, f"MarginSoftmaxLoss: MemoryError on rank {LAST}: no room"),
     ):
         head(*good)
     assert_part(head(*good), reference(data, weight, label)[0], slice(None))
@@ -459,7 +463,7 @@ def check_one_ranks_bad_head_raises_on_all():
         ({"num_classes": 12}, ValueError, f"num_classes must be the same...; 12 on rank {LAST}"),
         ({"m2": 0.5}, ValueError, "m2 must be the same on all ranks"),
         ({"num_classes": 1}, ValueError, f"num_classes must be an integer >= {SIZE}, got 1"),
-        ({"in_units": 0}, ValueError, "in_units must be an integer >= 1, got 0"),
+        ({"in_units": -1}, ValueError, "in_units must be an integer >= 0, got -1"),
         ({"sample_rate": 0}, ValueError, "sample_rate must be a number in (0, 1], got 0"),
         ({"shard_sizes": [11]}, ValueError, f"shard_sizes must be {SIZE} integers >= 1"),
         ({"shard_sizes": [0] * LAST + [11]}, ValueError, "shard_sizes must be"),
@@ -470,12 +474,12 @@ def check_one_ranks_bad_head_raises_on_all():
     ]:
         with raises(kind, text):
             changes = options if RANK == LAST else {}
-            ShardedMarginSoftmax(**{"num_classes": CLASSES, "in_units": DIM, **changes})
+            MarginSoftmaxLoss(**{"num_classes": CLASSES, "in_units": DIM, "comm": WORLD, **changes})
 
 
 def check_one_ranks_failure_in_the_backward_pass_raises_on_all():
     data, weight, label = problem(2)
-    run_graph = _over_shards._run_graph
+    run_graph = Summarizer._run
 
     def failing(*arguments):
         [sums] = run_graph(*arguments)
@@ -485,12 +489,12 @@ def check_one_ranks_failure_in_the_backward_pass_raises_on_all():
 
     head, printed = sharded(weight), io.StringIO()
     with (
-        mock.patch.object(_over_shards, "_run_graph", failing if RANK == LAST else run_graph),
+        mock.patch.object(Summarizer, "_run", failing if RANK == LAST else run_graph),
         contextlib.redirect_stderr(printed),
         raises(mx.MXNetError, "CustomFunction"),
     ):
         step(head, data, label, np.ones(2))
         mx.nd.waitall()
-    told = f"ShardedMarginSoftmax: RuntimeError on rank {LAST}: the backward pass stopped"
+    told = f"MarginSoftmaxLoss: RuntimeError on rank {LAST}: the backward pass stopped"
     assert ("MemoryError: no room" if RANK == LAST else told) in printed.getvalue()
     compare(problem(ROWS))

@@ -1,10 +1,11 @@
-"""A head's class centres: one weight, or a shard of the classes on each device of each rank."""
+"""Which weights hold a head's centres: one, or a shard on each device of each rank."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import numbers
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,12 +13,12 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..._batch_error import BatchError
 from ..._checks import require_sample_rate, require_size
 from ..._mpi.exchange import Exchange
-from ..._mxnet.initializers import ShardInitializer
+from ..._mxnet.initializers import OwnStream
 from ..._mxnet.optimizer_state import set_values
-from ..._mxnet.parameters import adopt, note_ranks
+from ..._mxnet.parameters import OVER_RANKS, adopt, finish_deferred, has_values, is_deferred
+from ...errors import BatchError
 from ...ops.arrays import loss_type, without_bfloat16
 from .sampling import accumulating, adds_to_sparse_gradient
 
@@ -33,8 +34,6 @@ class Shard:
     classes: range
     weight: mx.gluon.Parameter
     device: mx.Context | None  # None if the weight is wherever the user initialises it.
-    #: The last graph that ran, with the names of its inputs, by what it was made for.
-    graphs: dict[str, tuple[mx.nd.CachedOp, list[str]]] = dataclasses.field(default_factory=dict)
 
     def centres(self, context: mx.Context) -> NDArray:
         """Returns the weight's value as a legacy array, for a call that may be recorded."""
@@ -42,11 +41,8 @@ class Shard:
             return accumulating(self.weight, context)
         return self.weight.data(context).as_nd_ndarray()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "graphs": {}}  # A copy must not free the original's graphs.
 
-
-class Centres:
+class Layout:
     """Makes the weights among `params`. `exchange` has a link if the ranks split the classes."""
 
     def __init__(
@@ -66,6 +62,7 @@ class Centres:
         self.exchange, self.owner = exchange, exchange.caller
         self.devices = None if devices is None else _as_contexts(self.owner, devices)
         places = self.devices or [None]
+        require_size(self.owner, "in_units", in_units, least=0)
         require_size(self.owner, "num_classes", num_classes, least=exchange.size * len(places))
         require_size(self.owner, "sub_centers", sub_centers)
         self.num_classes, self.sub_centers = int(num_classes), int(sub_centers)
@@ -86,35 +83,33 @@ class Centres:
                 grad_stype="row_sparse" if sample_rate < 1 else "default",
             )
             adopt(weight, device)
-            if exchange.link:
-                note_ranks(weight, exchange)
-            if exchange.link and not isinstance(weight.init, ShardInitializer):  # Unless shared.
-                weight.init = ShardInitializer(initializer, classes.start)
+            weight.is_centres = True
+            if exchange.link and not isinstance(weight.init, OwnStream):  # Unless it is shared.
+                # Ranks with one seed would start with the same centres for different classes.
+                weight.init, weight.ranks = OwnStream(initializer, classes.start), exchange
+                OVER_RANKS.add(weight)
+            if exchange.size > 1:
+                weight.class_range = [bounds[0], bounds[len(places)], self.num_classes]
             self.shards.append(Shard(classes, weight, device))
+        #: Those of this process's shards.
+        self.classes = range(bounds[0], bounds[len(places)])
+        self.weights = [shard.weight for shard in self.shards]
 
     def weight_name(self, index: int) -> str:
         """Returns the name of a shard's parameter, and of the head's attribute for it."""
         return "weight" if self.devices is None else f"shard{index}_weight"
 
-    @property
-    def is_split(self) -> bool:
-        """Whether there are ranks or devices, even if only one."""
-        return self.exchange.link is not None or self.devices is not None
-
-    @property
-    def classes(self) -> range:
-        """Those of this process's shards."""
-        return range(self.shards[0].classes.start, self.shards[-1].classes.stop)
-
-    @property
-    def weights(self) -> list[mx.gluon.Parameter]:
-        """Those of this process's shards."""
-        return [shard.weight for shard in self.shards]
-
-    @property
-    def suit_one_graph_now(self) -> bool:
-        """Whether a call now can give the fused loss one whole weight."""
-        return not (self.is_split or self.gathers_now or adds_to_sparse_gradient(self.weights[0]))
+    def identity(self) -> dict[str, Any]:
+        """Returns what must be the same on all ranks."""
+        sizes = self.sizes
+        return {
+            "num_classes": self.num_classes,
+            "in_units": self.width,
+            "sample_rate": self.sample_rate,
+            "the number of devices": len(self.shards),
+            "shard_sizes": sizes if len(sizes) <= 16 else zlib.crc32(repr(sizes).encode()),
+            "dtype": np.dtype(self.weights[0].dtype).name,
+        }
 
     @property
     def gathers_now(self) -> bool:
@@ -126,17 +121,13 @@ class Centres:
     @property
     def width(self) -> int | None:
         """That of the embeddings, once it is known."""
-        width = self.shards[0].weight.shape[1]
+        width = self.weights[0].shape[1]
         return int(width) if width > 0 else None
 
     @property
     def loss_type(self) -> str:
         """The type of the loss, and of all that the margins compute."""
-        return loss_type(self.shards[0].weight.dtype)
-
-    def rows_of(self, shard: Shard) -> range:
-        """Returns a shard's rows of the whole matrix."""
-        return range(shard.classes.start * self.sub_centers, shard.classes.stop * self.sub_centers)
+        return loss_type(self.weights[0].dtype)
 
     def check_batch(self, data: NDArray, label: NDArray | None = None) -> None:
         """Raises BatchError unless the shapes suit these centres."""
@@ -151,30 +142,23 @@ class Centres:
 
     def finish_deferred(self, width: int) -> None:
         """Gives the weights that wait for it their width."""
-        for shard in self.shards:
-            if shard.weight._deferred_init:
-                self._check_fit(width)
-                shard.weight.shape = (shard.weight.shape[0], width)
-                shard.weight._finish_deferred_init()
+        for weight in filter(is_deferred, self.weights):
+            self._check_fit(width)
+            finish_deferred(weight, (weight.shape[0], width))
 
     def assign(self, matrix: Any) -> None:
         """Sets the first classes of the whole weight. Each shard reads only its own of them."""
         matrix, each = self._as_matrix(matrix)
-        for shard in self.shards:
-            if shard.weight._data is None and not shard.weight._deferred_init:
-                raise RuntimeError(f"{self.owner}: call initialize() before set_centres")
+        if not all(has_values(weight) or is_deferred(weight) for weight in self.weights):
+            raise RuntimeError(f"{self.owner}: call initialize() before set_centres")
         self._check_fit(matrix.shape[1])
         with mx.autograd.pause():
             for shard in self.shards:
-                start, stop = (
-                    shard.classes.start * each,
-                    min(shard.classes.stop * each, len(matrix)),
-                )
-                if start < stop:
-                    rows = matrix[start:stop]
-                    self._assign_rows(
-                        shard.weight, rows if each == self.sub_centers else self._fanned_out(rows)
-                    )
+                start, stop = shard.classes.start * each, shard.classes.stop * each
+                if start < len(matrix):
+                    rows = matrix[start : min(stop, len(matrix))]
+                    rows = rows if each == self.sub_centers else self._fanned_out(rows)
+                    self._assign_rows(shard.weight, rows)
         self.finish_deferred(matrix.shape[1])
 
     def _fanned_out(self, rows: Any) -> Any:

@@ -6,9 +6,12 @@ import math
 from fractions import Fraction
 
 import mxnet as mx
+import numpy as np
 from mxnet.ndarray import NDArray
 
+from ..._mxnet.autograd import expect_gradient
 from ..._mxnet.operators import operator_function
+from ..._mxnet.parameters import has_sparse_gradient
 
 
 def sample_size(num_classes: int, sample_rate: float) -> int:
@@ -52,6 +55,20 @@ def select_classes(
     return rows, places
 
 
+def require_sparse_gradient(owner: str, weight: mx.gluon.Parameter) -> None:
+    """Raises an error unless a sample of the weight's rows can get their gradient."""
+    if np.dtype(weight.dtype).name not in ("float32", "float64"):
+        raise TypeError(
+            f"{owner}: a sampled weight must be float32 or float64, the types of MXNet's sparse "
+            f"gradients, got {np.dtype(weight.dtype).name}"
+        )
+    if mx.autograd.is_recording() and not has_sparse_gradient(weight):
+        raise ValueError(
+            f"{owner}: with sample_rate < 1 a shared weight must have a row-sparse gradient, got "
+            f"{weight.name} with a dense one. Make this head first, and share its weight instead"
+        )
+
+
 def gather(weight: mx.sym.Symbol, rows: mx.sym.Symbol, like: NDArray) -> mx.sym.Symbol:
     """Returns the rows of a weight like the given one. That weight's gradient is row-sparse."""
     height, width = like.shape
@@ -62,7 +79,7 @@ def gather(weight: mx.sym.Symbol, rows: mx.sym.Symbol, like: NDArray) -> mx.sym.
 
 def adds_to_sparse_gradient(weight: mx.gluon.Parameter) -> bool:
     """Returns whether a call now must go through :func:`accumulating`."""
-    sparse = weight._grad_stype == "row_sparse"
+    sparse = has_sparse_gradient(weight)
     return sparse and weight.grad_req == "add" and bool(mx.autograd.is_recording())
 
 
@@ -74,5 +91,5 @@ def accumulating(weight: mx.gluon.Parameter, context: mx.Context) -> NDArray:
     data, grad = weight.data(context).as_nd_ndarray(), weight.grad(context)
     leaf = data.detach()
     mx.autograd.mark_variables([leaf], [grad.detach()], "write")
-    data._fresh_grad = True  # The backward pass tells only the leaf, but a Trainer asks the weight.
+    expect_gradient(data)
     return operator_function("_mxop_accumulate", NDArray)(leaf, grad.detach(), out=data.detach())

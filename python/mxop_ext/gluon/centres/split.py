@@ -1,4 +1,4 @@
-"""The loss and the best classes of a whole batch, over centres that are sampled or split.
+"""Centres in shards, on the devices of one or more ranks.
 
 Every shard runs all rows against its own classes, and sums up each row in a few numbers. A row's
 owner merges those into its loss, and is the only one to know its margin. All steps are operators
@@ -7,226 +7,194 @@ with gradients, or exchanges with them, so autograd makes the backward pass.
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import numbers
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
+from numpy.typing import NDArray as NumpyArray
 
-from ..._checks import require_sparse_gradient
-from ..._mxnet.operators import invoke, operator_function
-from ...ops.arrays import scaled_cosines
+from ..._mxnet.operators import invoke, options_for
+from ..._mxnet.parameters import is_deferred
+from ...ops.arrays import of_kind, scaled_cosines
 from ...ops.margin import new_seed, split_margins
-from .layout import Centres, Shard
-from .sampling import gather, sample_size, select_classes
+from ..margins.base import Batch, describe
+from ..objective import Objective
+from .layout import Layout
+from .passes import JointBackward, SinglePass
+from .summaries import Summarizer
 from .whole_batch import WholeBatch
 
-_SHARD_OPTIONS = ("scale", "sub_centers", "precision", "interclass_threshold", "return_pred")
-_MERGE_OPTIONS = (
-    "scale",
-    "m1",
-    "fallback",
-    "margin_gradient",
-    "label_smoothing",
-    "ignore_label",
-    "gradient_samples",
-)
-_BEST_COSINE, _PRED, _SUMS = 0, 1, 6  # Among the outputs of _mxop_shard.
 
+class SplitCentres:
+    """With devices, their arguments and results are lists, with an array for each part."""
 
-@dataclasses.dataclass(frozen=True)
-class _Findings:
-    """One shard's. The last two are there with ``return_pred``, of shape (N, 1)."""
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._title = f"head {layout.exchange.aside().tag}"  # Tells it from others on these ranks.
+        self._summarizers = [Summarizer(layout, shard) for shard in layout.shards]
+        self._last_backward = JointBackward(layout.owner, 0)
+        self._single_pass = SinglePass(layout)
 
-    classes_in_use: int
-    sums: NDArray
-    best_cosine: Any = None
-    best_class: Any = None
-
-
-def target_angles(
-    centres: Centres, batch: WholeBatch, ignore_label: int, centre: int | None = None
-) -> NDArray:
-    """Returns all rows' angles to their classes, or to that one of their classes' centres."""
-    label, each, parts = batch.label, centres.sub_centers, []
-    with mx.autograd.pause(), centres.exchange.together("measuring angles"):
-        if centre is not None:  # Takes each centre for a class. A negative label is no shard's.
-            label = label.astype("float64")
-            label = mx.nd.where(label == ignore_label, label * 0 - 1, label * each + centre)
-            each, ignore_label = 1, -1
-        for shard in centres.shards:
-            context = batch.context_of(shard)
-            inputs = {
-                "data": batch.data.as_in_context(context),
-                "weight": shard.centres(context),
-                "label": label.as_in_context(context),
-            }
-            first = centres.rows_of(shard).start // each
-            options = {"first_class": first, "sub_centers": each, "ignore_label": ignore_label}
-            parts.append(invoke("_mxop_target_angle", inputs, None, **options))
-        angles = mx.nd.sum(batch.stack(parts), axis=0)
-        if centres.exchange.size == 1:
-            return angles
-        values = angles.asnumpy()
-    centres.exchange.sum(values)
-    return mx.nd.array(values, batch.lead, values.dtype)
-
-
-def losses(
-    centres: Centres, batch: WholeBatch, options: dict[str, Any]
-) -> tuple[NDArray, NDArray | None]:
-    """Returns the losses of this rank's rows, and with ``return_pred`` their best classes.
-
-    `options` are those of ``margin_softmax_loss``. Arrays among them have all rows.
-    """
-    with centres.exchange.together("summarizing") as agreement:
-        # One seed serves all shards, since the draws go by each centre's place among all.
-        seed = None if options["gradient_samples"] is None else new_seed(batch.data)
-        found = [_summarize(centres, shard, batch, options, seed) for shard in centres.shards]
-        sums = batch.stack([findings.sums for findings in found])
-        if centres.exchange.link:
-            sums.wait_to_read()
-        agreement.mine = sum(findings.classes_in_use for findings in found)
-    arrays, margins = split_margins(options["m2"], options["m3"])
-    inputs = {"sums": batch.hand_back(sums), "label": batch.own(batch.label)}
-    inputs.update({name: batch.own(array).astype("float64") for name, array in arrays.items()})
-    loss = invoke(
-        "_mxop_merge_shards",
-        inputs,
-        None,
-        classes_in_use=sum(agreement.all),
-        **{name: options[name] for name in _MERGE_OPTIONS},
-        **margins,
-    ).astype(centres.loss_type)
-    if not options["return_pred"]:
-        return loss, None
-    with mx.autograd.pause():
-        _, best = _merge_best(batch, [(f.best_cosine, f.best_class) for f in found])
-        pred = mx.nd.squeeze(best, axis=1).astype(batch.label_type)
-        if np.issubdtype(batch.label_type, np.floating):
-            pred = mx.nd.where(pred >= 0, pred, pred * np.nan)
-    return loss, pred
-
-
-def top_classes(
-    centres: Centres, batch: WholeBatch, options: dict[str, Any]
-) -> tuple[NDArray, NDArray]:
-    """Returns the best cosines and classes of this rank's rows, for the operator's options."""
-    with centres.exchange.together("searching"):
-        found = [
-            invoke(
-                "_mxop_top_classes",
-                {"data": batch.data_for(shard), "weight": shard.centres(batch.context_of(shard))},
-                None,
-                first_class=shard.classes.start,
-                **options,
-            )
-            for shard in centres.shards
-        ]
-        for cosines, _ in found if centres.exchange.link else []:
-            cosines.wait_to_read()
-    return _merge_best(batch, found)
-
-
-def logits(centres: Centres, batch: WholeBatch, scale: float) -> NDArray:
-    """Returns the logits of this rank's rows, for the classes of all shards."""
-    widest, padded = max(centres.sizes), []
-    with centres.exchange.together("computing logits"):
-        for shard in centres.shards:
-            rows, weight = batch.data_for(shard), shard.centres(batch.context_of(shard))
-            part = scaled_cosines(mx.nd, rows, weight, shard.weight, scale, centres.sub_centers)
-            if missing := widest - len(shard.classes):
-                part = mx.nd.concat(part, mx.nd.zeros((len(part), missing), part.ctx, part.dtype))
-            padded.append(part)
-        stacked = batch.stack(padded)
-        if centres.exchange.link:
-            stacked.wait_to_read()
-    by_shard = batch.hand_back(stacked)
-    if (
-        by_shard.shape[1] == 0
-    ):  # MXNet cannot slice that. The rank must still get its backward pass.
-        return mx.npx.reshape(by_shard.as_np_ndarray(), (0, centres.num_classes)).as_nd_ndarray()
-    parts = [by_shard[index, :, :size] for index, size in enumerate(centres.sizes)]
-    return mx.nd.concat(*parts, dim=1)
-
-
-def _merge_best(batch: WholeBatch, found: list[tuple[NDArray, NDArray]]) -> Any:
-    cosines, classes = (batch.hand_back(batch.stack(part), recorded=False) for part in zip(*found))
-    return invoke("_mxop_merge_top_classes", {"cosines": cosines, "classes": classes}, None)
-
-
-def _summarize(
-    centres: Centres, shard: Shard, batch: WholeBatch, options: dict[str, Any], seed: NDArray | None
-) -> _Findings:
-    context, classes_in_use = batch.context_of(shard), len(shard.classes)
-    settings = {name: options[name] for name in _SHARD_OPTIONS}
-    settings.update(ignore_label=options["ignore_label"], first_class=shard.classes.start)
-    inputs = {"label": batch.label}
-    if options["hard_above"] is not None:
-        inputs.update({name: options[name].detach() for name in ("hard_above", "hard_shift")})
-        settings["use_hard_negatives"] = True
-    if seed is not None:
-        inputs["seed"] = seed
-        settings.update(_draw_settings(centres, shard, options))
-    if centres.gathers_now:
-        require_sparse_gradient(centres.owner, shard.weight, mx.autograd.is_recording())
-        inputs["rows"], inputs["label"] = select_classes(
-            batch.label,
-            shard.classes,
-            total_classes=centres.num_classes,
-            sample_rate=centres.sample_rate if mx.autograd.is_training() else 1,
-            sub_centers=centres.sub_centers,
-            ignore_label=options["ignore_label"],
+    def losses(self, objective: Objective, data: Any, label: Any, weights: Any, _: Any) -> Any:
+        """`weights` are the samples'."""
+        layout, ignore_label = self._layout, objective.options["ignore_label"]
+        self._last_backward.require_finished()
+        same = {"scale": float(objective.options["scale"]), "margin": describe(objective.margin)}
+        whole = self._join("calling", data, label, weights, ignore_label, check=lambda: same)
+        others = {  # A subclass's parameter without a value is none of the margin's.
+            name: param.data(whole.lead).as_nd_ndarray()
+            for name, param in objective.parameters.items()
+            if param not in layout.weights and not is_deferred(param)
+        }
+        angles = functools.partial(self._target_angles, whole, ignore_label)
+        batch = Batch(
+            mx.nd, whole.data, whole.label, layout.loss_type, others, ignore_label, angles
         )
-        classes_in_use = len(inputs["rows"]) // centres.sub_centers
-        settings.update(ignore_label=-1, first_class=0)
-    with mx.autograd.pause():
-        inputs = {name: array.as_in_context(context) for name, array in inputs.items()}
-    inputs.update(data=batch.data_for(shard), weight=shard.centres(context))
-    sums, *best = _run_graph(shard, inputs, settings)
-    if not best:
-        return _Findings(classes_in_use, sums)
-    with mx.autograd.pause():
-        cosine, pred = best
-        if "rows" in inputs:  # A NaN's -1 is clipped, and the merge tells it by its cosine.
-            rows = mx.nd.take(inputs["rows"], pred * centres.sub_centers)
-            pred = rows / centres.sub_centers + shard.classes.start
-        columns = [mx.nd.expand_dims(array, axis=1) for array in (cosine, pred)]
-    return _Findings(classes_in_use, sums, *columns)
+        with whole.lead:
+            options, penalty = objective.apply_margin(batch)
+            loss, pred = self._own_losses(whole, options)
+        parts = whole.deal(loss if penalty is None else loss + whole.own(penalty))
+        parts = [objective.weigh(batch, *pair) for pair in zip(parts, whole.sample_weights)]
+        is_reduced = objective.options["reduction"] != "none"
+        losses = whole.sums(parts) if is_reduced else whole.as_given(parts)
+        if len(parts) > 1 and mx.autograd.is_recording():
+            self._last_backward = JointBackward(layout.owner, len(losses))
+            losses = self._last_backward.attach(losses)
+        return losses if pred is None else (losses, whole.as_given(whole.deal(pred)))
+
+    def logits(self, objective: Objective, data: Any) -> Any:
+        """Returns those of this rank's rows, for the classes of all shards."""
+        layout, scale, each = self._layout, objective.options["scale"], self._layout.sub_centers
+        if isinstance(data, mx.sym.Symbol):
+            return self._graph_of_logits(data, scale)
+        whole, padded = self._join("logits of", data, check=lambda: {"scale": float(scale)}), []
+        with self._layout.exchange.together("computing logits"):
+            for shard in layout.shards:
+                part = scaled_cosines(mx.nd, *whole.inputs_of(shard), shard.weight, scale, each)
+                if missing := max(layout.sizes) - len(shard.classes):
+                    zeros = mx.nd.zeros((len(part), missing), part.ctx, part.dtype)
+                    part = mx.nd.concat(part, zeros)
+                padded.append(part)
+            stacked = whole.stack(padded)
+        by_shard = whole.hand_back(stacked)
+        if by_shard.shape[1]:
+            parts = [by_shard[index, :, :size] for index, size in enumerate(layout.sizes)]
+            logits = mx.nd.concat(*parts, dim=1)
+        else:  # MXNet cannot slice that. The rank must still get its backward pass.
+            shape = (0, layout.num_classes)
+            logits = mx.npx.reshape(by_shard.as_np_ndarray(), shape).as_nd_ndarray()
+        return whole.as_given(whole.deal(logits))
+
+    def topk(self, objective: Objective, data: Any, k: int) -> tuple[Any, Any]:
+        """Returns the best cosines and classes of this rank's rows."""
+        whole = self._join("topk of", data, check=lambda: {"k": require_k(self._layout, k)})
+        options, found = options_for("_mxop_top_classes", objective.options), []
+        with self._layout.exchange.together("searching"):
+            for shard in self._layout.shards:
+                inputs = dict(zip(("data", "weight"), whole.inputs_of(shard)))
+                options.update(k=k, first_class=shard.classes.start)
+                found.append(invoke("_mxop_top_classes", inputs, None, **options))
+            stacks = [whole.stack(part) for part in zip(*found)]
+        cosines, classes = (whole.as_given(whole.deal(a)) for a in _merge_best(whole, stacks))
+        return cosines, classes
+
+    def angles(
+        self, objective: Objective, data: Any, label: Any
+    ) -> tuple[NumpyArray[np.int64], NumpyArray[Any]]:
+        """Returns this rank's labels, -1 if ignored, and their angles to each sub-centre."""
+        ignored = objective.options["ignore_label"]
+        whole = self._join("outliers of", data, label, None, ignored)
+        labels = whole.own(whole.label).asnumpy().astype(np.int64)
+        angles = [
+            whole.own(self._target_angles(whole, ignored, centre)).asnumpy()
+            for centre in range(self._layout.sub_centers)
+        ]
+        return np.where(labels != ignored, labels, -1), np.stack(angles, 1)
+
+    def _join(self, call: str, data: Any, *others: Any, check: Any = dict) -> WholeBatch:
+        if isinstance(data, mx.sym.Symbol):
+            raise TypeError(
+                f"{self._layout.owner}: with sample_rate, devices or comm, a head takes arrays "
+                "and no symbols. Hybridize the backbone, and not a block around both"
+            )
+        whole = WholeBatch(self._layout, f"{call} {self._title}", data, *others, check=check)
+        whole.data = self._single_pass.mark(whole.data, whole.contexts)
+        return whole
+
+    def _own_losses(self, whole: WholeBatch, options: dict[str, Any]) -> tuple[NDArray, Any]:
+        """Returns those of this rank's rows, and their best classes or None.
+
+        `options` are those of ``margin_softmax_loss``. Arrays among them have all rows.
+        """
+        with self._layout.exchange.together("summarizing") as agreement:
+            # One seed serves all shards, since the draws go by each centre's place among all.
+            seed = None if options["gradient_samples"] is None else new_seed(whole.data)
+            found = [summarize(whole, options, seed) for summarize in self._summarizers]
+            sums = whole.stack([summary.sums for summary in found])
+            agreement.mine = sum(summary.classes_in_use for summary in found)
+        arrays, margins = split_margins(options["m2"], options["m3"])
+        inputs = {"sums": whole.hand_back(sums), "label": whole.own(whole.label)}
+        inputs.update({name: whole.own(array).astype("float64") for name, array in arrays.items()})
+        settings = options_for("_mxop_merge_shards", {**options, "m2": 0, "m3": 0, **margins})
+        settings["classes_in_use"] = sum(agreement.all)
+        loss = invoke("_mxop_merge_shards", inputs, None, **settings).astype(self._layout.loss_type)
+        if not options["return_pred"]:
+            return loss, None
+        with mx.autograd.pause():
+            stacks = [whole.stack(part) for part in zip(*(summary.best for summary in found))]
+            pred = mx.nd.squeeze(_merge_best(whole, stacks)[1], axis=1).astype(whole.label_type)
+            if np.issubdtype(whole.label_type, np.floating):
+                pred = mx.nd.where(pred >= 0, pred, pred * np.nan)
+        return loss, pred
+
+    def _target_angles(self, whole: WholeBatch, ignored: int, centre: int | None = None) -> NDArray:
+        """Returns all rows' angles to their classes, or to that one of their classes' centres."""
+        label, each, parts = whole.label, self._layout.sub_centers, []
+        with mx.autograd.pause(), self._layout.exchange.together("measuring angles"):
+            if centre is not None:  # Takes each centre for a class. A negative label is no shard's.
+                label = label.astype("float64")
+                label = mx.nd.where(label == ignored, label * 0 - 1, label * each + centre)
+                each, ignored = 1, -1
+            for shard in self._layout.shards:
+                context = whole.context_of(shard)
+                data, own = (array.as_in_context(context) for array in (whole.data, label))
+                inputs = {"data": data, "weight": shard.centres(context), "label": own}
+                first = shard.classes.start * self._layout.sub_centers // each
+                options = {"first_class": first, "sub_centers": each, "ignore_label": ignored}
+                parts.append(invoke("_mxop_target_angle", inputs, None, **options))
+            angles = mx.nd.sum(whole.stack(parts), axis=0)
+            if self._layout.exchange.size == 1:
+                return angles
+            values = angles.asnumpy()
+        self._layout.exchange.sum(values)
+        return mx.nd.array(values, whole.lead, values.dtype)
+
+    def _graph_of_logits(self, data: mx.sym.Symbol, scale: float) -> mx.sym.Symbol:
+        layout, rows = self._layout, data.as_nd_ndarray()
+        if self._layout.exchange.size > 1:
+            raise TypeError(
+                f"{layout.owner}: a graph of the logits needs all classes in one process. Load "
+                "the head's checkpoint into one without comm, and export that"
+            )
+        parts = [
+            scaled_cosines(mx.sym, rows, w.var().as_nd_ndarray(), w, scale, layout.sub_centers)
+            for w in layout.weights
+        ]
+        return of_kind(mx.sym.concat(*parts, dim=1), data)
 
 
-def _draw_settings(centres: Centres, shard: Shard, options: dict[str, Any]) -> dict[str, Any]:
-    # A batch with very many labels makes a sample larger, which biases no draw.
-    in_use = sum(sample_size(size, centres.sample_rate) for size in centres.sizes)
-    return {
-        **{name: options[name] for name in ("gradient_samples", "label_smoothing")},
-        "classes_in_use": in_use,
-        "draw_stream": shard.classes.start if centres.gathers_now else 0,
-    }
+def require_k(layout: Layout, k: Any) -> int:
+    """Returns `k` if ``topk`` can give so many classes."""
+    if not isinstance(k, numbers.Integral) or not 1 <= int(k) <= layout.num_classes:
+        raise ValueError(
+            f"{layout.owner}: k must be an integer in [1, {layout.num_classes}], got {k!r}"
+        )
+    return int(k)
 
 
-def _run_graph(shard: Shard, inputs: dict[str, NDArray], settings: dict[str, Any]) -> list[NDArray]:
-    """Runs the gathering, if there are rows to gather, and the shard's operator in static memory.
-
-    Otherwise each step would allocate the sample, its gradient and the kept cosines anew, and their
-    page faults take a third of its time.
-    """
-    key = repr((list(inputs), settings, inputs["weight"].dtype))
-    if key not in shard.graphs:
-        symbol = _shard_symbol(inputs, settings)
-        graph = mx.nd.CachedOp(symbol, [("static_alloc", True)])
-        shard.graphs = {key: (graph, symbol.list_inputs())}
-    graph, names = shard.graphs[key]
-    results = graph(*(inputs[name] for name in names))
-    return results if isinstance(results, list) else [results]
-
-
-def _shard_symbol(inputs: dict[str, NDArray], settings: dict[str, Any]) -> mx.sym.Symbol:
-    variables = {name: mx.sym.var(name) for name in inputs}
-    rows = variables.pop("rows", None)
-    if rows is not None:
-        variables["weight"] = gather(variables["weight"], rows, inputs["weight"])
-    outputs = operator_function("_mxop_shard", mx.sym.Symbol)(**variables, **settings, name="shard")
-    wanted = [_SUMS, _BEST_COSINE, _PRED] if settings["return_pred"] else [_SUMS]
-    return mx.sym.Group([outputs[index] for index in wanted])
+def _merge_best(whole: WholeBatch, stacks: list[NDArray]) -> Any:
+    cosines, classes = (whole.hand_back(stack, recorded=False) for stack in stacks)
+    return invoke("_mxop_merge_top_classes", {"cosines": cosines, "classes": classes}, None)

@@ -10,12 +10,13 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..._batch_error import BatchError
 from ..._mpi.rows import RowTraffic
-from ..._mxnet.labels import read_labels, require_label_type
+from ..._mxnet.labels import read_labels
+from ..._mxnet.operators import describe_kind
+from ...errors import BatchError
 from ...ops.arrays import of_kind, total, without_bfloat16
-from .._sample_weight import check_sample_weight
-from .layout import Centres, Shard
+from ..objective import check_sample_weight
+from .layout import Layout, Shard
 
 
 def _slice(array: NDArray, start: int, stop: int) -> NDArray:
@@ -37,7 +38,7 @@ class WholeBatch:
     """The rows of one call. Making it checks them, and with ranks waits for all to have done so.
 
     Args:
-        centres: Those that the rows will meet.
+        layout: That of the centres that the rows will meet.
         stage: Names the call, so that ranks that make different ones can tell.
         data: The embeddings: an array, or with devices a list of them.
         label: Their labels likewise, if there are any.
@@ -47,6 +48,7 @@ class WholeBatch:
 
     Attributes:
         lead: The context of all that belongs to no shard.
+        contexts: Those of the parts.
         data: All rows, on the lead.
         label: A checked copy of their labels, which the caller's next batch cannot overwrite.
         sample_weights: One array or None for each part.
@@ -54,17 +56,17 @@ class WholeBatch:
 
     def __init__(
         self,
-        centres: Centres,
+        layout: Layout,
         stage: str,
         data: Any,
         label: Any = None,
         sample_weight: Any = None,
-        *,
         ignore_label: int | None = None,
+        *,
         check: Callable[[], dict[str, Any]] = dict,
     ) -> None:
-        self._centres, self._owner, exchange = centres, centres.owner, centres.exchange
-        self._is_list = centres.devices is not None and isinstance(data, (list, tuple))
+        self._layout, self._owner, exchange = layout, layout.owner, layout.exchange
+        self._is_list = layout.devices is not None and isinstance(data, (list, tuple))
         with exchange.together(stage) as agreement:
             self._parts = self._arrays("data", data, data)
             labels = [] if ignore_label is None else self._arrays("label", label, data)
@@ -72,7 +74,8 @@ class WholeBatch:
             if sample_weight is not None:
                 self.sample_weights = self._arrays("sample_weight", sample_weight, data)
             self._check_parts(labels)
-            self.lead = centres.devices[0] if centres.devices else self._parts[0].ctx
+            self.contexts = [part.ctx for part in self._parts]
+            self.lead = (layout.devices or self.contexts)[0]
             # Without the identity, a copy to another device would overwrite a gradient to add to.
             rows = [without_bfloat16(part.as_nd_ndarray()) for part in self._parts]
             rows = [row if row.ctx == self.lead else mx.nd.identity(row) for row in rows]
@@ -102,12 +105,12 @@ class WholeBatch:
         """Returns where a shard computes."""
         return shard.device or self.lead
 
-    def data_for(self, shard: Shard) -> NDArray:
-        """Returns all rows on a shard's device."""
+    def inputs_of(self, shard: Shard) -> tuple[NDArray, NDArray]:
+        """Returns all rows on a shard's device, and its centres."""
         context = self.context_of(shard)
         if context not in self._copies:
             self._copies[context] = self.data.as_in_context(context)
-        return self._copies[context]
+        return self._copies[context], shard.centres(context)
 
     def own(self, values: NDArray) -> NDArray:
         """Returns this rank's rows of an array that has all."""
@@ -115,7 +118,10 @@ class WholeBatch:
 
     def stack(self, findings: Sequence[NDArray]) -> NDArray:
         """Stacks the results of this rank's shards, on the lead."""
-        return mx.nd.stack(*(finding.as_in_context(self.lead) for finding in findings))
+        stacked = mx.nd.stack(*(finding.as_in_context(self.lead) for finding in findings))
+        if self._layout.exchange.link:
+            stacked.wait_to_read()  # An error comes out in this stage, where all ranks hear of it.
+        return stacked
 
     def hand_back(self, stacked: NDArray, *, recorded: bool = True) -> NDArray:
         """Returns, from each rank's :meth:`stack`, all shards' results for this rank's rows."""
@@ -138,7 +144,7 @@ class WholeBatch:
 
         For that, the first also holds the other ranks' sums, as a constant.
         """
-        sums, exchange = list(map(total, parts, self._parts)), self._centres.exchange
+        sums, exchange = list(map(total, parts, self._parts)), self._layout.exchange
         if exchange.size > 1:
             values = [float(value.asnumpy().item()) for value in sums]
             whole = np.array([sum(values)])
@@ -161,7 +167,7 @@ class WholeBatch:
             if not isinstance(array, NDArray) or array.stype != "default":
                 raise BatchError(
                     f"{self._owner}: {name} must be a dense NDArray or an mx.np.ndarray, "
-                    f"got {type(array).__module__}.{type(array).__qualname__}"
+                    f"got {describe_kind(array)}"
                 )
         if len({np.dtype(array.dtype) for array in arrays}) > 1:
             types = ", ".join(np.dtype(array.dtype).name for array in arrays)
@@ -169,17 +175,15 @@ class WholeBatch:
         return arrays
 
     def _check_parts(self, labels: list[NDArray]) -> None:
-        centres = self._centres
+        layout = self._layout
         for part, label, weights in itertools.zip_longest(self._parts, labels, self.sample_weights):
-            centres.check_batch(part, label)
+            layout.check_batch(part, label)
             if weights is not None:
                 check_sample_weight(self._owner, weights, len(part), part.dtype)
-            centres.finish_deferred(part.shape[1])
-        if labels:
-            require_label_type(self._owner, labels[0].dtype, centres.num_classes)
+            layout.finish_deferred(part.shape[1])
 
     def _require_one_context(self) -> None:
-        for shard in self._centres.shards:
+        for shard in self._layout.shards:
             if len(shard.weight.list_ctx()) != 1:
                 raise ValueError(
                     f"{self._owner}: weight must be on one context in each rank, got "
@@ -187,8 +191,8 @@ class WholeBatch:
                 )
 
     def _read_labels(self, parts: list[NDArray], ignore_label: int) -> NDArray:
-        centres = self._centres
+        layout = self._layout
         joined = _join([part.as_nd_ndarray().detach() for part in parts], self.lead)
-        values = read_labels(self._owner, joined, centres.num_classes, ignore_label)
+        values = read_labels(self._owner, joined, layout.num_classes, ignore_label)
         # The ranks' labels may differ in type.
-        return mx.nd.array(values, self.lead, np.int64 if centres.exchange.link else values.dtype)
+        return mx.nd.array(values, self.lead, np.int64 if layout.exchange.link else values.dtype)

@@ -151,6 +151,21 @@ class Batch(Generic[Array]):
             self._latest[name] = invoke("_mxop_follow", {"state": self.parameters[name]}, None)
         return self._latest[name]
 
+    def terms_of(self, margin: Margin) -> Terms:
+        """Returns a margin's terms for this batch, checked."""
+        owner, terms = type(margin).__name__, margin.terms(self)
+        if not isinstance(terms, Terms):
+            raise TypeError(f"{owner}: terms must return a Terms, got {type(terms).__name__}")
+        if (terms.hard_above is None) != (terms.hard_shift is None):
+            raise TypeError(f"{owner}: hard_above and hard_shift go together, got one")
+        for name, term in vars(terms).items():
+            if isinstance(term, mx.nd.NDArray) and term.shape != self._label.shape:
+                raise ValueError(
+                    f"{owner}: {name} must have shape (batch,) = {self._label.shape}, "
+                    f"got {term.shape}"
+                )
+        return self._with_unused_states(terms)
+
     def _with_unused_states(self, terms: Terms) -> Terms:
         """Adds a zero to the penalty for each state that the terms' graph would leave out."""
         if self.F is not mx.sym or not self._latest:
@@ -212,28 +227,31 @@ class Margin:
             raise AttributeError(f"{type(self).__name__} has no attribute named margin to assign")
         return self._with(margin=size)
 
-    def _settings(self) -> dict[str, Any]:
-        if dataclasses.is_dataclass(self):
-            return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
-
-    def _describe(self) -> dict[str, str]:
-        """Returns the settings in a form that is the same in every process that has them."""
-
-        def text(value: Any) -> str:
-            if isinstance(value, numbers.Real):
-                return repr(float(value))
-            if isinstance(value, np.ndarray):
-                return f"an array with checksum {zlib.crc32(value.astype(float).tobytes()):08x}"
-            return re.sub(" at 0x[0-9a-f]+", "", repr(value))
-
-        return {name: text(value) for name, value in self._settings().items()}
-
     def _with(self, **settings: Any) -> Margin:
         changed = copy.copy(self)
         for name, value in settings.items():
             object.__setattr__(changed, name, value)  # A dataclass may be frozen.
         return changed
+
+
+def settings_of(margin: Margin) -> dict[str, Any]:
+    """Returns a margin's fields, or its public attributes."""
+    if dataclasses.is_dataclass(margin):
+        return {field.name: getattr(margin, field.name) for field in dataclasses.fields(margin)}
+    return {name: value for name, value in vars(margin).items() if not name.startswith("_")}
+
+
+def describe(margin: Margin) -> dict[str, str]:
+    """Returns the settings in a form that is the same in every process that has them."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, numbers.Real):
+            return repr(float(value))
+        if isinstance(value, np.ndarray):
+            return f"an array with checksum {zlib.crc32(value.astype(float).tobytes()):08x}"
+        return re.sub(" at 0x[0-9a-f]+", "", repr(value))
+
+    return {name: text(value) for name, value in settings_of(margin).items()}
 
 
 def frozen(size: Any) -> Any:
@@ -284,36 +302,3 @@ class FixedMargin(Margin):
         if np.shape(size) != (3,):
             raise ValueError(f"margin must be (m1, m2, m3) for a mix of margins, got {size!r}")
         return self._with(**dict(zip(NEUTRAL, size)))
-
-
-def choose_margin(owner: str, margin: Any, given: dict[str, Any]) -> tuple[Margin, dict[str, Any]]:
-    """Returns the head's margin, and the loss's m1, m2 and m3 beside it."""
-    fixed = {name: as_number(owner, name, m) for name, m in given.items() if m is not None}
-    if margin is None:  # The one that is in use, or else the one that was named, or else m2.
-        names = [name for name in fixed if fixed[name] != NEUTRAL[name]] or list(fixed) or ["m2"]
-        names = names if len(names) == 1 else list(NEUTRAL)
-        margin = FixedMargin(**{name: fixed.pop(name, NEUTRAL[name]) for name in names})
-    if not isinstance(margin, Margin):
-        raise TypeError(
-            f"{owner}: margin must be a Margin, since a number goes to m1, m2 or m3, got {margin!r}"
-        )
-    margin.check(owner)
-    FixedMargin(**fixed).check(owner)
-    return margin, {**NEUTRAL, **fixed}
-
-
-def terms_of(margin: Margin, batch: Batch[Array]) -> Terms:
-    """Returns a margin's terms for a batch, checked."""
-    owner, terms = type(margin).__name__, margin.terms(batch)
-    if not isinstance(terms, Terms):
-        raise TypeError(f"{owner}: terms must return a Terms, got {type(terms).__name__}")
-    if (terms.hard_above is None) != (terms.hard_shift is None):
-        raise TypeError(f"{owner}: hard_above and hard_shift go together, got one")
-    for field in dataclasses.fields(terms):
-        term = getattr(terms, field.name)
-        if isinstance(term, mx.nd.NDArray) and term.shape != batch._label.shape:
-            raise ValueError(
-                f"{owner}: {field.name} must have shape (batch,) = {batch._label.shape}, "
-                f"got {term.shape}"
-            )
-    return batch._with_unused_states(terms)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..._checks import require_number
 from ..._mxnet.operators import Array
+from ..._mxnet.parameters import copies_of
 from ...ops.arrays import without_amp
 from ..head import MarginSoftmaxLoss
 from .base import Batch, Form, Margin, Terms, frozen, option_of, require_margin
@@ -68,6 +69,9 @@ class _ByClass(Margin):
             owner, "each margin", max(self._first.max(), self._first.min(), key=abs), self.form
         )
 
+    def resized(self, size: Any) -> Margin:
+        return _ByClass(self.form, size)
+
     def state(self) -> dict[str, Any]:
         return {"margins": self._first}
 
@@ -105,7 +109,9 @@ class ClassMarginFace(MarginSoftmaxLoss):
 
         They are a parameter, so that takes effect inside a parent's cached graph too.
         """
-        return frozen((self.margins._data or [self.margins.value])[0].asnumpy().astype(np.float64))
+        return frozen(
+            (copies_of(self.margins) or [self.margins.value])[0].asnumpy().astype(np.float64)
+        )
 
     @margin.setter
     def margin(self, size: Any) -> None:
@@ -115,7 +121,7 @@ class ClassMarginFace(MarginSoftmaxLoss):
         )
         if len(values) != classes:
             raise ValueError(f"{owner}: margin must have {classes} numbers, got {len(values)}")
-        self._margin._with(_first=values).check(owner)
+        self._objective.margin.resized(values).check(owner)
         with mx.autograd.pause():
-            for array in (self.margins.value, *(self.margins._data or [])):
+            for array in (self.margins.value, *copies_of(self.margins)):
                 array.as_nd_ndarray().detach()[:] = values

@@ -69,10 +69,5 @@ class CurricularFace(MarginSoftmaxLoss):
         fallback: Fallback = "linear",
         **kwargs: Any,
     ) -> None:
-        own: dict[str, Any] = {
-            "margin": _Curriculum(margin, rate),
-            "m1": None,
-            "m2": None,
-            "m3": None,
-        }
-        super().__init__(num_classes, fallback=fallback, **own, **kwargs)
+        own: dict[str, Any] = {"margin": _Curriculum(margin, rate), "fallback": fallback}
+        super().__init__(num_classes, m1=None, m2=None, m3=None, **own, **kwargs)

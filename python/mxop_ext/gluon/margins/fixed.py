@@ -7,8 +7,6 @@ from typing import Any
 from ..head import MarginSoftmaxLoss
 from .base import FixedMargin
 
-__all__ = ["AmSoftmax", "ArcFace", "CosFace", "MarginSoftmaxLoss", "SphereFace"]
-
 
 class ArcFace(MarginSoftmaxLoss):
     """The additive angular margin, ``cos(theta + margin)`` (Deng et al., arXiv 1801.07698).
@@ -74,3 +72,19 @@ class AmSoftmax(MarginSoftmaxLoss):
 
     #: The scale, under the argument's name.
     s = MarginSoftmaxLoss.scale
+
+
+class PartialFC(MarginSoftmaxLoss):
+    """The general head, trained on a sample of its classes (An et al., arXiv 2010.05222).
+
+    Every head takes ``sample_rate``. Other arguments are those of :class:`MarginSoftmaxLoss`.
+
+    Example:
+        >>> mxop_ext.gluon.PartialFC(1000, 0.1, 512, m2=0.5).weight.shape
+        (1000, 512)
+    """
+
+    def __init__(
+        self, num_classes: int, sample_rate: float = 0.1, in_units: int = 0, **kwargs: Any
+    ) -> None:
+        super().__init__(num_classes, sample_rate=sample_rate, in_units=in_units, **kwargs)

@@ -10,8 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._checks import require_number
-from ..centres.split import target_angles
-from ..centres.whole_batch import WholeBatch
 from ..head import MarginSoftmaxLoss
 from .base import FixedMargin
 
@@ -59,7 +57,7 @@ class SubCenterArcFace(MarginSoftmaxLoss):
         require_number(type(self).__name__, "degrees", degrees, least=0, most=180)
         with mx.autograd.pause():
             measured = [self._measure(batch) for batch in batches]
-        with self._centres.exchange.together("counting votes"):
+        with self._layout.exchange.together("counting votes"):
             pass  # A rank with more batches than the others is found here.
         if not measured:
             return np.empty(0, np.int64)
@@ -68,25 +66,18 @@ class SubCenterArcFace(MarginSoftmaxLoss):
         voters = counted & ~np.isnan(angles).any(axis=1)
         votes = np.zeros((self.num_classes, angles.shape[1]), np.int64)
         np.add.at(votes, (labels[voters], angles[voters].argmin(axis=1)), 1)
-        self._centres.exchange.sum(votes)
+        self._layout.exchange.sum(votes)
         to_dominant = angles[np.arange(len(labels)), votes.argmax(axis=1)[labels]]
         return np.flatnonzero(counted & ~(to_dominant <= degrees))
 
     def _measure(self, batch: Any) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """Returns the labels, -1 if ignored, and the (N, K) angles to each label's centres."""
-        centres, ignored = self._centres, self._options["ignore_label"]
-        kinds = (mx.nd.NDArray, list) if centres.devices else mx.nd.NDArray
+        kinds = (mx.nd.NDArray, list) if self._layout.devices else mx.nd.NDArray
         is_pair = isinstance(batch, (tuple, list)) and len(batch) == 2
         if not is_pair or not all(isinstance(part, kinds) for part in batch):
             raise TypeError(
-                f"{centres.owner}: batches must yield pairs of MXNet arrays, (embeddings, labels), "
-                f"got a {type(batch).__name__} that is no such pair"
+                f"{self._layout.owner}: batches must yield pairs of MXNet arrays, "
+                f"(embeddings, labels), got a {type(batch).__name__} that is no such pair"
             )
-        stage = f"outliers of head {self._tag}"
-        whole = WholeBatch(centres, stage, *batch, ignore_label=ignored)
-        labels = whole.own(whole.label).asnumpy().astype(np.int64)
-        angles = [
-            whole.own(target_angles(centres, whole, ignored, centre)).asnumpy()
-            for centre in range(centres.sub_centers)
-        ]
-        return np.where(labels != ignored, labels, -1), np.degrees(np.stack(angles, 1), dtype=float)
+        labels, angles = self._centres.angles(self._objective, *batch)
+        return labels, np.degrees(angles, dtype=float)

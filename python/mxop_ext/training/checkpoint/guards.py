@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._mpi.link import name_ranks
+from ..._mxnet.parameters import copies_of, has_values
 from ...errors import CheckpointError
 from . import files
 from .files import Manifest
-from .job import CENTRES, OF_HEAD, Job, copies_of, has_stepped, in_blocks, listed
+from .job import CENTRES, OF_HEAD, Job, has_stepped, in_blocks, listed
 
 
 def require_finite(job: Job) -> None:
@@ -27,7 +28,9 @@ def require_finite(job: Job) -> None:
         if isinstance(param, mx.gluon.Constant):
             continue
         arrays = [(f"{name} ({param.name})", copy) for copy in copies_of(param)]
-        arrays += [(f"the optimiser's {part} of {name}", a) for part, a in job.all_states(param)]
+        for part, array in state.all_arrays() if (state := job.state_of(param)) else ():
+            if isinstance(array, mx.nd.NDArray):
+                arrays.append((f"the optimiser's {part} of {name}", array))
         for text, array in arrays:
             if not all(map(_is_finite, _pieces(array, param in centres))):
                 raise CheckpointError(
@@ -56,9 +59,9 @@ def require_equal_ranks(of_ranks: Sequence[Mapping[str, int]]) -> None:
         differing = [n for n in names if any(own.get(n) != first.get(n) for own in of_ranks)]
         raise CheckpointError(
             f"{listed(differing)} must be the same on all ranks, since only one copy is saved, but "
-            f"rank 0 differs from {name_ranks(others)}. Call distributed.broadcast_parameters at "
-            "the start, and distributed.sum_gradients before each step. A running statistic may "
-            "differ, if its Parameter has differentiable=False"
+            f"rank 0 differs from {name_ranks(others)}. Give mxop_ext.gluon.Trainer comm=, which "
+            "keeps them equal. A running statistic may differ, if its Parameter has "
+            "differentiable=False"
         )
 
 
@@ -85,7 +88,7 @@ def _left_out(last: Manifest, job: Job, step: int, extra: bytes) -> Iterator[str
     saved = [
         n for n, entry in last.parameters.items() if entry.copies and not n.startswith(OF_HEAD)
     ]
-    if names := [n for n in saved if n not in job.parameters or job.parameters[n]._data is None]:
+    if names := [n for n in saved if n not in job.parameters or not has_values(job.parameters[n])]:
         yield f"{listed(names)}, which this save lacks"
     if (classes := last.rows // last.sub_centers) > job.rows // job.sub_centers:
         yield f"{classes} classes, and this head has {job.rows // job.sub_centers}"
@@ -97,6 +100,9 @@ def _left_out(last: Manifest, job: Job, step: int, extra: bytes) -> Iterator[str
         yield f"the optimiser's state of {listed(names)}, and this save has no trainer for that"
     if last.extra_bytes and not extra:
         yield f"{last.extra_bytes} bytes of extra=, and this save has none"
+    # Skipping keeps a diverged model finite. A single skip may be due to one bad batch.
+    if (skips := max((getattr(t, "skips_in_a_row", 0) for t in job.trainers), default=0)) > 1:
+        yield f"step {last.step}, and this model may have diverged: {skips} steps were just skipped"
     if step < last.step:  # As when a job starts again and forgets to load.
         yield f"step {last.step}, and this save is of the earlier step {step}"
 

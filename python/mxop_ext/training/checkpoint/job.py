@@ -5,25 +5,27 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Union
+from typing import Any, Union
 
 import mxnet as mx
 from numpy.typing import NDArray
 
 from ..._mpi.exchange import Agreement, Exchange
-from ..._mxnet.optimizer_state import OptimizerState, named_arrays, require_state_in_reach
-from ..._mxnet.parameters import ranks_of
+from ..._mxnet.blocks import places_in
+from ..._mxnet.optimizer_state import OptimizerState, require_state_in_reach
+from ..._mxnet.parameters import device_of, ranks_of
+from ..._mxnet.statistics import is_statistic
+from ..._mxnet.trainers import parameters_of
 from ...errors import CheckpointError
-from ...gluon.head import MarginSoftmaxLoss
-from ...ops.arrays import settled_values
+from ...gluon import MarginSoftmaxLoss
 from .files import Column, type_name
 
-if TYPE_CHECKING:
-    Trainers = Union[mx.gluon.Trainer, Sequence[mx.gluon.Trainer], None]
+Trainers = Union[mx.gluon.Trainer, Sequence[mx.gluon.Trainer], None]
 
 #: How the names of the head's own parameters begin.
 OF_HEAD = "head."
@@ -55,9 +57,9 @@ class Job:
         self.pieces, self.rows, self.sub_centers = (
             ([], 0, 1) if head is None and not needs_head else _layout(caller, head)
         )
-        self.is_split = isinstance(head, MarginSoftmaxLoss) and head._centres.is_split
+        self.is_split = any(device_of(weight) or ranks_of(weight) for weight, _ in self.pieces)
         self.trainers = _as_trainers(caller, trainer)
-        self.trainer_of = {p: trainer for trainer in self.trainers for p in trainer._params}
+        self.trainer_of = {p: trainer for trainer in self.trainers for p in parameters_of(trainer)}
         weights = [weight for weight, _ in self.pieces]
         named = [(OF_HEAD + name, param) for name, param in _named(head)]
         if backbone is not None:
@@ -75,13 +77,7 @@ class Job:
             )
         first_names = {param: name for name, param in reversed(named) if param not in weights}
         self.parameters = {name: p for name, p in named if first_names.get(p) == name}
-        for graph in [*_graphs_in(head), *_graphs_in(backbone)]:
-            _mark_statistics(graph)
-        self.statistics = {
-            param
-            for param in self.parameters.values()
-            if not param._differentiable and not isinstance(param, mx.gluon.Constant)
-        }
+        self.statistics = set(filter(is_statistic, self.parameters.values()))
         for param in self.parameters.values():
             if ranks_of(param) is not None:
                 raise ValueError(
@@ -94,13 +90,6 @@ class Job:
         trainer = self.trainer_of.get(param)
         return None if trainer is None else OptimizerState(trainer, param)
 
-    def all_states(self, param: mx.gluon.Parameter) -> Iterator[tuple[str, mx.nd.NDArray]]:
-        """Yields the arrays of a parameter's state on every context, with their names."""
-        if state := self.state_of(param):
-            for updater in state._updaters():
-                parts = named_arrays(updater.states.get(state._index)).items()
-                yield from ((name, a) for name, a in parts if isinstance(a, mx.nd.NDArray))
-
     @property
     def all_parameters(self) -> list[mx.gluon.Parameter]:
         """The weights, and the others."""
@@ -109,7 +98,8 @@ class Job:
 
 def exchange_of(caller: str, head: mx.gluon.Block, comm: Any, timeout: float) -> Exchange:
     """Returns the conversation of the ranks that have a shard or a copy of the head."""
-    if not isinstance(head, MarginSoftmaxLoss) or head._centres.exchange.link is None:
+    ranks = ranks_of(head.weights[0]) if isinstance(head, MarginSoftmaxLoss) else None
+    if ranks is None:
         if comm is None:
             return Exchange.alone(caller, timeout)
         return Exchange.over(comm, caller, timeout)
@@ -117,7 +107,7 @@ def exchange_of(caller: str, head: mx.gluon.Block, comm: Any, timeout: float) ->
         raise ValueError(
             f"{caller}: comm must be None for a sharded head, which has its own, got {comm!r}"
         )
-    return dataclasses.replace(head._centres.exchange, caller=caller)
+    return dataclasses.replace(ranks, caller=caller)
 
 
 @contextlib.contextmanager
@@ -163,13 +153,6 @@ def has_stepped(counters: dict[str, Any] | None) -> bool:
     return counters is not None and counters["updates"] is not None
 
 
-def copies_of(param: mx.gluon.Parameter) -> list[mx.nd.NDArray]:
-    """Returns a parameter's value on each context. There are none before it has a shape."""
-    if param._data is None:
-        return []
-    return settled_values(param) if param._stype == "default" else [param._reduce()]
-
-
 def in_blocks(array: mx.nd.NDArray, block_rows: int) -> Iterator[NDArray[Any]]:
     """Yields an array that may be too large to copy at once."""
     dense = array.as_nd_ndarray() if array.stype == "default" else array.tostype("default")
@@ -181,9 +164,14 @@ def _layout(
     caller: str, head: mx.gluon.Block
 ) -> tuple[list[tuple[mx.gluon.Parameter, range]], int, int]:
     if isinstance(head, MarginSoftmaxLoss):
-        centres = head._centres
-        pieces = [(shard.weight, centres.rows_of(shard)) for shard in centres.shards]
-        return pieces, centres.num_classes * centres.sub_centers, centres.sub_centers
+        heights = [weight.shape[0] for weight in head.weights]
+        each = sum(heights) // len(head.classes)
+        bounds = list(itertools.accumulate(heights, initial=head.classes.start * each))
+        return (
+            list(zip(head.weights, map(range, bounds, bounds[1:]))),
+            head.num_classes * each,
+            each,
+        )
     weight = getattr(head, "weight", None)
     if not isinstance(weight, mx.gluon.Parameter) or len(weight.shape or ()) != 2:
         raise TypeError(
@@ -212,26 +200,14 @@ def _named(block: Any) -> list[tuple[str, mx.gluon.Parameter]]:
     """
     if not isinstance(block, mx.gluon.Block):
         return []
-    placed = block._collect_params_with_prefix()
+    blocks: list[mx.gluon.Block] = []
+    block.apply(blocks.append)
     # A SymbolBlock's places are its parameters' own names.
-    unplaced = {param for graph in _graphs_in(block) for param in graph.params.values()}
-    named = [(name, param) for name, param in placed.items() if param not in unplaced]
+    unplaced = {p for b in blocks if isinstance(b, mx.gluon.SymbolBlock) for p in b.params.values()}
+    named = [(name, param) for name, param in places_in(block).items() if param not in unplaced]
     known = {param for _, param in named}
     others = [param for param in block.collect_params().values() if param not in known]
     return named + _named_in_order(others, prefix="")
-
-
-def _graphs_in(block: Any) -> list[mx.gluon.SymbolBlock]:
-    blocks: list[mx.gluon.Block] = []
-    if isinstance(block, mx.gluon.Block):
-        block.apply(blocks.append)
-    return [child for child in blocks if isinstance(child, mx.gluon.SymbolBlock)]
-
-
-def _mark_statistics(graph: mx.gluon.SymbolBlock) -> None:
-    """Gluon's layers declare theirs as not differentiable, and a SymbolBlock forgets to."""
-    for name in graph.params.keys() & graph._cached_graph[1].list_auxiliary_states():
-        graph.params[name]._differentiable = False
 
 
 def _named_in_order(

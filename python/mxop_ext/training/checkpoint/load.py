@@ -11,7 +11,7 @@ import time
 import warnings
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -21,11 +21,8 @@ from ..._mpi.link import DEFAULT_TIMEOUT
 from ..._mxnet.optimizer_state import require_settable
 from ...errors import CheckpointError
 from . import files, restore
-from .job import OF_HEAD, Job, as_path, exchange_of, stage
+from .job import OF_HEAD, Job, Trainers, as_path, exchange_of, stage
 from .settings import changes, settings_of
-
-if TYPE_CHECKING:
-    from .job import Trainers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,8 +154,8 @@ def _warn_of_gaps(folder: Path, manifest: files.Manifest, job: Job) -> None:
             "present values stay",
             stacklevel=3,
         )
-    trained = {param for trainer in job.trainers for param in trainer._params}
-    if manifest.has_backbone and not job.has_backbone and trained - set(job.all_parameters):
+    left_out = job.trainer_of.keys() - job.all_parameters
+    if manifest.has_backbone and not job.has_backbone and left_out:
         warnings.warn(
             f"{job.caller}: {folder} holds a backbone too, which is loaded only with backbone=",
             stacklevel=3,

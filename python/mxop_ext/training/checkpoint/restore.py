@@ -12,6 +12,7 @@ from mxnet.ndarray import NDArray
 
 from ..._mpi.exchange import Exchange
 from ..._mxnet.optimizer_state import OptimizerState, map_arrays, named_arrays, set_values
+from ..._mxnet.parameters import finish_deferred, has_values, is_deferred
 from ...errors import CheckpointError
 from . import files
 from .files import Reader, type_name
@@ -34,16 +35,14 @@ class Update:
     def install(self) -> None:
         """Puts them in place."""
         if self.grown_shape is not None:
-            self._add_new_classes()
+            self._add_new_classes(self.grown_shape)
         assert self.values
         set_values(self.param, self.values)
         if self.state is not None:
             self.state.replace(self.nest, self.counters)
 
-    def _add_new_classes(self) -> None:
-        if self.param._deferred_init:
-            self.param.shape = self.grown_shape
-            self.param._finish_deferred_init()
+    def _add_new_classes(self, shape: tuple[int, ...]) -> None:
+        finish_deferred(self.param, shape)
         own = self.param.list_data()[0].as_nd_ndarray()
         self.values = [_overlaid(own.copyto(mx.cpu()), first) for first in self.values or [None]]
         if self.state is not None and has_stepped(self.counters):
@@ -75,7 +74,7 @@ def _require_same_centres(reader: Reader, job: Job, allow_new_classes: bool) -> 
         raise CheckpointError(
             f"{folder} holds {text(*saved)}, but the head has {text(*wanted)}{hint}"
         )
-    if only_grew and weight._data is None and not weight._deferred_init:
+    if only_grew and not (has_values(weight) or is_deferred(weight)):
         raise CheckpointError("the new classes need centres: call the head's initialize() first")
 
 
@@ -112,7 +111,7 @@ def read_centres(reader: Reader, job: Job, weight: mx.gluon.Parameter, rows: ran
         if out is None:
             out = mx.nd.empty((len(saved_rows), *column.row_shape), mx.cpu(), column.stored_type)
         for offset, piece in reader.rows(index, saved_rows):
-            out[offset : offset + len(piece)]._sync_copyfrom(piece)
+            out[offset : offset + len(piece)][:] = piece
         return out
 
     update.values = [read(0)]
@@ -141,7 +140,7 @@ def _read_parameter(
     # of a split head must be the same everywhere.
     is_shared = job.is_split and name.startswith(OF_HEAD)
     rank = exchange.rank if len(entry.copies) == exchange.size and not is_shared else 0
-    is_initialized = param._data is not None or param._deferred_init
+    is_initialized = has_values(param) or is_deferred(param)
     contexts = len(param.list_ctx()) if is_initialized else 1
     count = contexts if entry.copies[rank] == contexts else 1
     values = [_to_mxnet(arrays[files.value_name(name, rank, copy)]) for copy in range(count)]

@@ -11,22 +11,20 @@ import os
 import warnings
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mxnet as mx
 from numpy.typing import NDArray
 
 from ..._mpi.exchange import Exchange
 from ..._mpi.link import DEFAULT_TIMEOUT
+from ..._mxnet.parameters import copies_of, has_values, trainer_of
 from ...errors import CheckpointError
 from . import files, guards
 from .files import Column, Manifest, ParameterEntry, ShardEntry
 from .folder import new_save
-from .job import Job, as_path, columns_of, copies_of, describe, exchange_of, in_blocks, stage
+from .job import Job, Trainers, as_path, columns_of, describe, exchange_of, in_blocks, stage
 from .settings import settings_of
-
-if TYPE_CHECKING:
-    from .job import Trainers
 
 
 def save_checkpoint(
@@ -71,7 +69,8 @@ def save_checkpoint(
         >>> net, head = mx.gluon.nn.Dense(4, in_units=3), mxop_ext.gluon.AdaFace(10, in_units=4)
         >>> net.initialize()
         >>> head.initialize()
-        >>> trainer = mx.gluon.Trainer({**net.collect_params(), **head.collect_params()}, "adam")
+        >>> params = {**net.collect_params(), **head.collect_params()}
+        >>> trainer = mxop_ext.gluon.Trainer(params, "adam")
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     mxop_ext.save_checkpoint(folder, head, trainer, backbone=net, step=7)
         ...     print(mxop_ext.load_checkpoint(folder, head, trainer, backbone=net).step)
@@ -155,7 +154,7 @@ class _Centres:
     def of(cls, job: Job) -> _Centres:
         shards, layouts = [], []
         for weight, rows in job.pieces:
-            if weight._data is None:
+            if not has_values(weight):
                 raise CheckpointError(
                     f"{weight.name} has no values yet: initialize the head, and call it or give it "
                     "in_units"
@@ -225,7 +224,7 @@ def _entries(
 
 def _warn_of_other_trainers(job: Job) -> None:
     for param in job.all_parameters if job.trainers else []:
-        if param._trainer is not None and param.grad_req != "null" and not job.state_of(param):
+        if trainer_of(param) and param.grad_req != "null" and not job.state_of(param):
             warnings.warn(
                 f"{job.caller}: {param.name} has another trainer, whose state is not saved. "
                 "Pass a list of all trainers",

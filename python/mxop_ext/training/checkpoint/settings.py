@@ -9,8 +9,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from ...gluon.head import MarginSoftmaxLoss
-from ...gluon.margins.class_margins import ClassMarginFace
+from ...gluon import ClassMarginFace, MarginSoftmaxLoss
 from .job import CENTRES, Job
 
 #: The settings of "head", and of each parameter that a trainer updates.
