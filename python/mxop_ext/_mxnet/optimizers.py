@@ -25,7 +25,8 @@ def repeats_itself(optimizer: stock.Optimizer) -> bool:
 
 def require_suitable(optimizer: stock.Optimizer, params: Sequence[mx.gluon.Parameter]) -> None:
     """Raises ValueError if the optimiser cannot train these parameters and their class centres."""
-    for param in params if any(map(_is_centres, params)) else ():
+    trained = [param for param in params if param._grad is not None]
+    for param in trained if any(map(_is_centres, trained)) else ():
         decays_sample = has_sparse_gradient(param) and optimizer.wd * param.wd_mult
         if isinstance(optimizer, stock.Ftrl) and _is_centres(param):
             fault = "it sets a centre with a small gradient to zero, where it gets no more"

@@ -8,9 +8,8 @@ from typing import Any, Callable
 
 import mxnet as mx
 
-from . import gradients
 from .amp import adjust_loss_scale, loss_scaler_of
-from .gradients import progress_of, trained_among
+from .gradients import Gradient, gradients_of, require_written
 from .optimizers import MOVING, repeats_itself, require_suitable
 from .parameters import HeadParameter, device_of
 
@@ -37,7 +36,7 @@ def skips_overflows(trainer: Any) -> bool:
 
 def make_store(original: Any, trainer: mx.gluon.Trainer) -> None:
     """On several contexts Gluon lets the store update, which it does before AMP's test."""
-    require_suitable(trainer.optimizer, trained_among(trainer._params))
+    require_suitable(trainer.optimizer, trainer._params)
     settings = trainer._kvstore_params
     is_open = settings["update_on_kvstore"] is None and not trainer._contains_sparse_weight
     if is_open and loss_scaler_of(trainer) and makes_own_store(trainer):
@@ -48,15 +47,15 @@ def make_store(original: Any, trainer: mx.gluon.Trainer) -> None:
 def sum_once(allreduce: Any, trainer: mx.gluon.Trainer) -> None:
     """Gluon adds an idle device's old gradient, and keeps no note that it has summed."""
     has_copies = trainer._kvstore and len(trainer._contexts) > 1
-    before = {param: progress_of(param) for param in trained_among(trainer._params) if has_copies}
-    new = [param for param in before if before[param].is_new]
-    if new and all(before[param].is_summed for param in new):
+    gradients = gradients_of(trainer._params if has_copies else [])
+    new = [gradient for gradient in gradients if gradient.is_new]
+    if new and all(gradient.is_summed for gradient in new):
         return
-    for param in before:
-        gradients.clear_idle(param)
+    for gradient in gradients:
+        gradient.clear_idle()
     allreduce(trainer)
-    for param in [] if trainer._update_on_kvstore else new:
-        gradients.note_summed(param)
+    for gradient in [] if trainer._update_on_kvstore else new:
+        gradient.note_summed()
 
 
 def update(
@@ -66,40 +65,38 @@ def update(
 
     And AMP's test makes a sampled gradient dense, and lets each rank decide alone.
     """
-    params, is_skipped = trained_among(trainer._params), False
+    gradients, is_skipped = gradients_of(trainer._params), False
     if scaler := loss_scaler_of(trainer):
-        if any(isinstance(param, HeadParameter) for param in params):
+        if any(isinstance(param, HeadParameter) for param in trainer._params):
             adjust_loss_scale(trainer, is_skipped := has_overflow(trainer._params))
         else:
             is_skipped = scaler.has_overflow(trainer._params)
     if not (is_skipped or ignore_stale_grad):
-        gradients.require_written(trainer._params)
+        require_written(gradients)
     if not (is_skipped or trainer._update_on_kvstore):
-        _run_optimizer(trainer)
-    for param in params:
-        gradients.note_spent(param)
+        _run_optimizer(trainer, gradients)
+    for gradient in gradients:
+        gradient.note_spent()
 
 
 def _indices(trainer: mx.gluon.Trainer) -> dict[mx.gluon.Parameter, int]:
-    """Returns the optimiser's number for each trained parameter. Their names need not differ."""
-    numbered = {param: index for index, param in reversed(list(enumerate(trainer._params)))}
-    return {param: numbered[param] for param in trained_among(trainer._params)}
+    """Returns the optimiser's number for each parameter. Their names need not differ."""
+    return {param: index for index, param in reversed(list(enumerate(trainer._params)))}
 
 
-def _run_optimizer(trainer: mx.gluon.Trainer) -> None:
-    """Applies the new gradients, such that copies with the same gradient stay the same."""
-    optimizer, calls, followers = trainer.optimizer, collections.defaultdict(list), []
-    for param, index in _indices(trainer).items():
-        progress, weights = progress_of(param), param.list_data()
-        if not progress.is_new:
-            continue
-        if progress.is_summed and not repeats_itself(optimizer):
+def _run_optimizer(trainer: mx.gluon.Trainer, gradients: Sequence[Gradient]) -> None:
+    """Applies the new ones, such that copies with the same gradient stay the same."""
+    optimizer, indices = trainer.optimizer, _indices(trainer)
+    calls, followers = collections.defaultdict(list), []
+    for param, written, is_new, is_summed in gradients:
+        weights = param._data if is_new else []
+        if is_summed and not repeats_itself(optimizer):
             followers += [(weights[0], copy) for copy in weights[1:]]
             weights = weights[:1]
-        for place, (weight, grad) in enumerate(zip(weights, param.list_grad())):
-            if progress.is_summed or progress.written[place]:
+        for place, (weight, grad, context) in enumerate(zip(weights, param._grad, param._ctx_list)):
+            if is_summed or written[place]:
                 # An optimiser may update all the arrays of one call in one kernel, on one device.
-                calls[place, weight.ctx].append((index, grad, weight))
+                calls[place, context].append((indices[param], grad, weight))
     moving = {name: value for name, value in vars(optimizer).items() if name in MOVING}
     for (place, _), updates in calls.items():
         vars(optimizer).update(moving)
@@ -148,7 +145,7 @@ class TrainerBase(mx.gluon.Trainer):
         """Returns the optimiser's own ``rescale_grad``, over AMP's loss scale."""
         return self._scale
 
-    def run_optimizer(self, factor: float) -> None:
-        """Applies the new gradients, times the factor."""
+    def run_optimizer(self, gradients: Sequence[Gradient], factor: float) -> None:
+        """Applies the new ones, times the factor."""
         self.optimizer.rescale_grad = factor
-        _run_optimizer(self)
+        _run_optimizer(self, gradients)

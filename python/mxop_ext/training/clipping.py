@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -14,12 +14,11 @@ from mxnet.ndarray import NDArray
 
 from .._mpi.exchange import Exchange
 from .._mxnet.amp import unscaling_factor
-from .._mxnet.gradients import idle_gradients, progress_of, trained_among
+from .._mxnet.gradients import Gradient, gradients_of
 from .._mxnet.operators import operator_function
 from .._mxnet.parameters import ranks_of, trainer_of
 from .._mxnet.trainers import skips_overflows
-from ..ops.arrays import loss_type, without_bfloat16
-from ..ops.linalg import batch_l2_norm_squared
+from ..ops.squares import sums_of_squares
 from .replicas import let_trainers_sum, ranks_among
 
 _CALLER = "clip_global_norm"
@@ -56,12 +55,13 @@ def clip_global_norm(params: Any, max_norm: float) -> float:
         [[0.6 0.8]]
     """
     chosen, max_norm = _as_parameters(params), require_max_norm(_CALLER, max_norm)
-    trained = trained_among(chosen)
-    let_trainers_sum(trained)
-    counted = [param for param in trained if progress_of(param).is_new] or trained
-    factors = {param: unscaling_factor(trainer_of(param)) for param in counted}
+    let_trainers_sum(chosen)
+    gradients = gradients_of(chosen)
+    trained = [gradient.param for gradient in gradients]
+    counted = [gradient for gradient in gradients if gradient.is_new] or gradients
+    terms = [(gradient, unscaling_factor(trainer_of(gradient.param))) for gradient in counted]
     same = {"max_norm": max_norm, "the number of parameters": len(trained)}
-    norm = joint_norm(factors, ranks_among(chosen, _CALLER), same, "Call sum_gradients first")
+    norm = joint_norm(terms, ranks_among(chosen, _CALLER), same, "Call sum_gradients first")
     if not math.isfinite(norm):
         if not any(skips_overflows(trainer_of(param)) for param in trained):
             warnings.warn(f"{_CALLER}: the norm is {norm}, so nothing is clipped", stacklevel=2)
@@ -74,8 +74,8 @@ def clip_global_norm(params: Any, max_norm: float) -> float:
 
 def has_overflow(params: Sequence[mx.gluon.Parameter]) -> bool:
     """Returns whether a new gradient is not finite, on any device or rank."""
-    new = [param for param in trained_among(params) if progress_of(param).is_new]
-    return not math.isfinite(joint_norm(dict.fromkeys(new, 1), ranks_among(params, "Trainer"), {}))
+    terms = [(gradient, 1.0) for gradient in gradients_of(params) if gradient.is_new]
+    return not math.isfinite(joint_norm(terms, ranks_among(params, "Trainer"), {}))
 
 
 def require_max_norm(caller: str, max_norm: object) -> float:
@@ -86,7 +86,7 @@ def require_max_norm(caller: str, max_norm: object) -> float:
 
 
 def joint_norm(
-    factors: Mapping[mx.gluon.Parameter, float],
+    terms: Sequence[tuple[Gradient, float]],
     exchanges: Sequence[Exchange],
     same: dict[str, Any],
     cure: str | None = None,
@@ -94,18 +94,18 @@ def joint_norm(
     """Returns the norm of some gradients, each times its factor, with the same bits on every rank.
 
     Args:
-        factors: By parameter. Each shard counts once, and so does the sum of a parameter's copies.
+        terms: Those pairs. Each shard counts once, and so does the sum of a parameter's copies.
         exchanges: All that have shards or copies of them.
         same: What else must be the same on all ranks.
         cure: If given, it ends the error for copies whose gradients differ between the ranks.
     """
-    links = [getattr(ranks_of(param), "link", None) for param in factors]
+    links = [getattr(ranks_of(gradient.param), "link", None) for gradient, _ in terms]
     of_shards, squares = 0.0, None
     for exchange in exchanges:
         with exchange.together(exchange.caller) as agreement, mx.autograd.pause():
             if squares is None:
-                squares = _squares(list(map(_whole_gradient, factors)))
-                squares *= np.square(list(factors.values()))
+                squares = sums_of_squares([_whole(gradient) for gradient, _ in terms])
+                squares *= np.square([factor for _, factor in terms])
             own = squares[[link is not None and link is exchange.link for link in links]]
             agreement.same = same
             agreement.mine = own.sum(), squares[[link is None for link in links]].sum()
@@ -135,39 +135,14 @@ def _legacy(grad: NDArray) -> NDArray:
     return grad.as_nd_ndarray() if grad.stype == "default" else grad
 
 
-def _whole_gradient(param: mx.gluon.Parameter) -> NDArray:
-    grads = param.list_grad()
-    if len(grads) == 1 or (progress := progress_of(param)).is_summed:
+def _whole(gradient: Gradient) -> NDArray:
+    grads = gradient.param.list_grad()
+    if len(grads) == 1 or gradient.is_summed:
         return _legacy(grads[0])
-    idle = list(map(id, idle_gradients(param))) if progress.is_new else []
-    parts = [_legacy(grad).as_in_context(grads[0].ctx) for grad in grads if id(grad) not in idle]
-    return mx.nd.add_n(*parts)
-
-
-def _squares(grads: Sequence[NDArray]) -> np.ndarray[Any, Any]:
-    """Returns each gradient's sum of squares. It reads from each device once, as a rule."""
-    stored: dict[int, NDArray] = {}
-    groups: dict[Any, dict[int, NDArray]] = {}
-    # Sparse ones come last, since the view of their rows waits for them. `data` would copy those.
-    for index, grad in sorted(enumerate(grads), key=lambda item: item[1].stype != "default"):
-        values = grad if grad.stype == "default" else mx.nd.from_dlpack(grad.to_dlpack_for_read())
-        if values.size:
-            stored[index] = without_bfloat16(values)
-            rows = _squares_of_rows(stored[index])
-            groups.setdefault((rows.ctx, rows.dtype), {})[index] = rows
-    sums = np.zeros(len(grads))
-    joined = [mx.nd.concat(*group.values(), dim=0) for group in groups.values()]
-    for group, rows in zip(groups.values(), joined):
-        starts = np.cumsum([0, *map(len, group.values())])[:-1]
-        sums[list(group)] = np.add.reduceat(rows.asnumpy(), starts, dtype=float)
-    for index in map(int, np.flatnonzero(np.isinf(sums))):  # Beyond 1e19 only the squares overflow.
-        sums[index] = _squares_of_rows(stored[index].astype("float64")).asnumpy().sum()
-    return sums
-
-
-def _squares_of_rows(array: NDArray) -> NDArray:
-    wide = array.astype(loss_type(array.dtype), copy=False)
-    return batch_l2_norm_squared(wide if wide.ndim > 1 else wide.reshape((1, -1)))
+    parts = [
+        g for place, g in enumerate(grads) if not (gradient.is_new and gradient.is_idle(place))
+    ]
+    return mx.nd.add_n(*(_legacy(part).as_in_context(grads[0].ctx) for part in parts))
 
 
 def _multiply(grad: NDArray, factor: float) -> None:

@@ -14,7 +14,8 @@ from mxnet.ndarray import NDArray
 
 from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
-from .._mxnet import gradients, parameters
+from .._mxnet import parameters
+from .._mxnet.gradients import Gradient, gradients_of
 from .._mxnet.initializers import draw_seed, seed_deferred
 from .._mxnet.parameters import copies_of, ranks_of, trainer_of
 
@@ -51,12 +52,9 @@ def sum_gradients(params: Any, comm: Any = None, *, timeout: float = DEFAULT_TIM
     with exchange.together("sum_gradients"):
         owners = _owners(exchange.caller, params)
     left = let_trainers_sum([param for _, param in owners if param is not None])
-    trained = gradients.trained_among(left)
-    new = [param for param in trained if gradients.progress_of(param).is_new]
-    with mx.autograd.pause():
-        for param in on_any_rank(exchange, new, trained) if exchange.size > 1 else ():
-            gradients.clear_idle(param)
-            gradients.note_written(param)  # An idle copy gets the other ranks' gradients.
+    for gradient in unsummed_on_any_rank(exchange, gradients_of(left)) if exchange.size > 1 else ():
+        gradient.clear_idle()
+        gradient.note_written()  # An idle copy gets the other ranks' gradients.
     grads = [grad for param in left if param.grad_req != "null" for grad in param.list_grad()]
     sum_over_ranks(exchange, _singly([*grads, *(item for item, param in owners if param is None)]))
 
@@ -105,13 +103,13 @@ def let_trainers_sum(params: Sequence[mx.gluon.Parameter]) -> list[mx.gluon.Para
     return [param for param in params if trainer_of(param) not in summing]
 
 
-def on_any_rank(exchange: Exchange, own: Sequence[Any], among: Sequence[Any]) -> list[Any]:
-    """Returns those of `among` that any rank has in its `own`."""
+def unsummed_on_any_rank(exchange: Exchange, gradients: Sequence[Gradient]) -> list[Gradient]:
+    """Returns those that a backward pass has written on any rank, and that are not yet summed."""
     with exchange.together("choosing gradients") as agreement:
-        agreement.same["the number of parameters"] = len(among)
-    votes = np.array(list(map(set(own).__contains__, among)), np.int32)
+        agreement.same["the number of parameters"] = len(gradients)
+    votes = np.array([g.is_new and not g.is_summed for g in gradients], np.int32)
     exchange.sum(votes)
-    return [item for item, count in zip(among, votes) if count]
+    return [gradient for gradient, count in zip(gradients, votes) if count]
 
 
 def start_equal(exchange: Exchange, params: Sequence[mx.gluon.Parameter]) -> None:

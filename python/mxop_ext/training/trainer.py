@@ -11,10 +11,10 @@ import mxnet as mx
 
 from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
-from .._mxnet import amp, gradients
-from .._mxnet.gradients import progress_of, trained_among
+from .._mxnet import amp
+from .._mxnet.gradients import gradients_of, require_written
 from .._mxnet.optimizers import require_suitable
-from .._mxnet.parameters import OVER_RANKS, ranks_of
+from .._mxnet.parameters import OVER_RANKS, is_deferred, ranks_of
 from .._mxnet.statistics import Backup, is_statistic, statistics_beside
 from .._mxnet.trainers import TrainerBase, parameters_of
 from . import replicas
@@ -106,20 +106,17 @@ class Trainer(TrainerBase):
 
     def allreduce_grads(self) -> None:
         """Sums the gradients ahead of the step, for a program that reads or changes them."""
-        trained = trained_among(self._copied)
-        new = [p for p in trained if (known := progress_of(p)).is_new and not known.is_summed]
-        if self.ranks.size > 1:
-            if self._is_first_step:  # A rank may have loaded values since the trainer was made.
-                replicas.start_equal(self.ranks, [p for p in self._copied if not is_statistic(p)])
-            new = replicas.on_any_rank(self.ranks, new, trained)
+        if self._is_first_step and self.ranks.size > 1:  # A rank may have loaded values since.
+            replicas.start_equal(self.ranks, [p for p in self._copied if not is_statistic(p)])
         self._is_first_step = False
+        new = replicas.unsummed_on_any_rank(self.ranks, gradients_of(self._copied))
         with mx.autograd.pause():
-            for param in new:
-                gradients.clear_idle(param)
-            self.sum_over_devices(new)
-            replicas.sum_over_ranks(self.ranks, [param.list_grad() for param in new])
-        for param in new:
-            gradients.note_summed(param)
+            for gradient in new:
+                gradient.clear_idle()
+            self.sum_over_devices([gradient.param for gradient in new])
+            replicas.sum_over_ranks(self.ranks, [gradient.param.list_grad() for gradient in new])
+        for gradient in new:
+            gradient.note_summed()
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Makes one update from the last backward pass.
@@ -141,19 +138,19 @@ class Trainer(TrainerBase):
             with exchange.together("beginning a step") as agreement:
                 agreement.same = self._checked_settings(batch_size, ignore_stale_grad)
         self.allreduce_grads()
-        trained, factor = trained_among(params), self.gradient_scale() / batch_size
-        new = [param for param in trained if progress_of(param).is_new]
-        self.gradient_norm = norm = joint_norm(dict.fromkeys(new, factor), exchanges, {}, _CURE)
+        gradients, factor = gradients_of(params), self.gradient_scale() / batch_size
+        new = [(gradient, factor) for gradient in gradients if gradient.is_new]
+        self.gradient_norm = norm = joint_norm(new, exchanges, {}, _CURE)
         amp.adjust_loss_scale(self, not math.isfinite(norm))
         if math.isfinite(norm):
             limit = math.inf if self.max_norm is None else self.max_norm
-            self.run_optimizer(factor * limit / norm if norm > limit else factor)
+            self.run_optimizer(gradients, factor * limit / norm if norm > limit else factor)
             self.skips_in_a_row = 0
         else:
             self._backup.restore()
         self._backup.is_due = True
-        for param in trained:
-            gradients.note_spent(param)
+        for gradient in gradients:
+            gradient.note_spent()
         if not math.isfinite(norm):
             self._report_skip()
 
@@ -164,8 +161,11 @@ class Trainer(TrainerBase):
         if not isinstance(batch_size, numbers.Real) or not 0 < float(batch_size) < math.inf:
             raise ValueError(f"Trainer: batch_size must be a number > 0, got {batch_size!r}")
         if not ignore_stale_grad:
-            gradients.require_written(parameters_of(self))
-        require_suitable(self.optimizer, trained_among(parameters_of(self)))
+            for param in parameters_of(self):
+                if param.grad_req != "null" and is_deferred(param):
+                    raise UserWarning(f"Trainer: no forward pass has used {param.name}")
+            require_written(gradients_of(parameters_of(self)))
+        require_suitable(self.optimizer, parameters_of(self))
         return {
             "batch_size, which counts the samples of all ranks,": float(batch_size),
             "max_norm": None

@@ -10,7 +10,7 @@ import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from ..._mxnet import autograd
-from ..._mxnet.gradients import progress_of
+from ..._mxnet.gradients import gradients_of
 from ..._mxnet.operators import is_numpy, second_handle
 from .layout import Layout
 
@@ -45,8 +45,7 @@ class SinglePass:
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
         """Surrounds any backward pass."""
-        weight = self._layout.weights[0]
-        if weight.grad_req != "write" or not progress_of(weight).is_new:
+        if not any(gradient.is_new for gradient in gradients_of(self._layout.weights[:1])):
             self._in_gradient = set()
         yield
         reached = [key[0] for key, leaf in self._leaves.items() if autograd.was_reached(leaf)]
