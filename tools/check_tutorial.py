@@ -23,8 +23,8 @@ def _follow(page: str, tree: Path) -> None:
     [entry] = re.findall(r'`("mxop_cube": .*?)`', page)
     additions = {
         "CMakeLists.txt": "mxop_add_operator(cube)",
-        "python/mxop_ext/__init__.py": "from .cube import cube",
-        "python/mxop_ext/_known_values.py": f"from .cube import cube\nKNOWN_VALUES |= {{{entry}}}",
+        "python/mxop_ext/__init__.py": "from .ops.cube import cube",
+        "python/mxop_ext/_known_values.py": f"from .ops.cube import cube\nKNOWN_VALUES |= {{{entry}}}",
     }
     for name, text in additions.items():
         with (tree / name).open("a") as file:

@@ -1,4 +1,4 @@
-// Entry points for python/mxop_ext/second_order.py, which cannot edit what autograd has recorded.
+// Entry points for mxop_ext/_mxnet/second_order.py, which cannot edit what autograd has recorded.
 #include <mxnet/c_api.h>
 
 #include <set>

@@ -29,7 +29,7 @@ Loading the library gives it to those of MXNet 1.9. The output is not written.)"
 MXOP_REGISTER(PatchSecondOrder);
 
 // autograd.grad cuts its head_grads off from the graph that made them. As an input of this operator
-// they stay in it: see python/mxop_ext/second_order.py.
+// they stay in it: see mxop_ext/_mxnet/second_order.py.
 OperatorSpec WithGradient() {
   return Operator(kWithGradient, "Computes nothing, and has only a gradient.")
       .Input("head", "Its gradient is head_grad, whatever the output's is.")

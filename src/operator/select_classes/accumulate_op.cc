@@ -1,6 +1,6 @@
 // grad_req="add" for a row-sparse gradient, which MXNet's own operators refuse or overwrite.
 //
-// python/mxop_ext/gluon/_sampling.py gives each call a leaf of its own that *writes* to the
+// mxop_ext/gluon/centres/sampling.py gives each call a leaf of its own that *writes* to the
 // parameter's gradient buffer, and records this node above it. What the leaf then gets is the sum
 // of the new gradient and of what the buffer holds when the backward pass reaches it.
 #include "definition/operator.h"

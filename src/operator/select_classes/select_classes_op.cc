@@ -1,4 +1,4 @@
-// Chooses the classes that one step of Partial FC uses, for python/mxop_ext/_sampling.py.
+// Chooses the classes that one step of Partial FC uses, for gluon/centres/sampling.py.
 //
 // It runs on the CPU whatever device trains: it reads a batch's labels and writes indices, and its
 // random draws depend on each other.
