@@ -21,10 +21,11 @@ def _follow(page: str, tree: Path) -> None:
         (tree / name).parent.mkdir(exist_ok=True)
         (tree / name).write_text(text)
     [entry] = re.findall(r'`("mxop_cube": .*?)`', page)
+    imported = "from .ops.cube import cube"
     additions = {
         "CMakeLists.txt": "mxop_add_operator(cube)",
-        "python/mxop_ext/__init__.py": "from .ops.cube import cube",
-        "python/mxop_ext/_known_values.py": f"from .ops.cube import cube\nKNOWN_VALUES |= {{{entry}}}",
+        "python/mxop_ext/__init__.py": imported,
+        "python/mxop_ext/_known_values.py": f"{imported}\nKNOWN_VALUES |= {{{entry}}}",
     }
     for name, text in additions.items():
         with (tree / name).open("a") as file:

@@ -69,6 +69,15 @@ def test_gradients_are_summed_once_and_clipping_knows_when(kind):
     assert values_of(weight) == [-21, -21]
 
 
+def test_gluons_trainer_still_sums_gradients_that_a_program_wrote():
+    weight, trainer = one_weight(TWO, TRAINERS["gluon"])
+    for _ in range(2):
+        for grad in weight.list_grad():
+            grad[:] = 2
+        trainer.allreduce_grads()
+        assert [grad.asscalar() for grad in weight.list_grad()] == [4, 4]
+
+
 def test_equal_gradients_without_a_trainer_are_added():
     weight = mx.gluon.Parameter("weight", shape=1)
     weight.initialize(ctx=TWO)

@@ -22,6 +22,8 @@ class Gradient(NamedTuple):
     is_new: bool
     #: Whether each copy holds the sum of all.
     is_summed: bool
+    #: Whether a step has had it. One that a program wrote by itself is neither new nor spent.
+    is_spent: bool = False
 
     def is_idle(self, place: int) -> bool:
         """Returns whether a copy still holds an earlier step's. An accumulated one is meant."""
@@ -45,7 +47,8 @@ class Gradient(NamedTuple):
 
     def note_spent(self) -> None:
         """Notes that a step has applied it, or has dropped it."""
-        self._note([False] * len(self.written), False, self.is_summed)
+        if self.is_new:
+            self._note([False] * len(self.written), False, self.is_summed, True)
 
     def _note(self, *progress: object) -> None:
         for copy in self.param._data:

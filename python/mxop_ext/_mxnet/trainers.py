@@ -51,7 +51,9 @@ def sum_once(allreduce: Any, trainer: mx.gluon.Trainer) -> None:
     new = [gradient for gradient in gradients if gradient.is_new]
     if new and all(gradient.is_summed for gradient in new):
         return
-    for gradient in gradients:
+    # A store that updates would also apply the whole of an old gradient again.
+    spent = [g for g in gradients if g.is_spent and trainer._update_on_kvstore]
+    for gradient in new + spent:
         gradient.clear_idle()
     allreduce(trainer)
     for gradient in [] if trainer._update_on_kvstore else new:
@@ -88,7 +90,7 @@ def _run_optimizer(trainer: mx.gluon.Trainer, gradients: Sequence[Gradient]) -> 
     """Applies the new ones, such that copies with the same gradient stay the same."""
     optimizer, indices = trainer.optimizer, _indices(trainer)
     calls, followers = collections.defaultdict(list), []
-    for param, written, is_new, is_summed in gradients:
+    for param, written, is_new, is_summed, _ in gradients:
         weights = param._data if is_new else []
         if is_summed and not repeats_itself(optimizer):
             followers += [(weights[0], copy) for copy in weights[1:]]
@@ -116,7 +118,7 @@ class TrainerBase(mx.gluon.Trainer):
         return max(copied, key=len, default=[mx.current_context()])
 
     def _init_kvstore(self) -> None:
-        self._kv_initialized = True
+        self._kv_initialized, self._update_on_kvstore = True, False
         self._params_to_init.clear()
         self._store, self._stored = None, set[int]()
         if len(self._contexts) > 1:

@@ -138,12 +138,8 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
 
     @scale.setter
     def scale(self, scale: float) -> None:
-        options = {
-            **self._objective.options,
-            "scale": as_number(self._layout.owner, "scale", scale),
-        }
-        if options != self._objective.options:
-            self._change(options=options)
+        if (scale := as_number(self._layout.owner, "scale", scale)) != self.scale:
+            self._change(options={**self._objective.options, "scale": scale})
 
     @property
     def margin(self) -> Any:

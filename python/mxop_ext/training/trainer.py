@@ -44,7 +44,6 @@ class Trainer(TrainerBase):
         timeout: How many seconds to wait for another rank of ``comm``.
 
     Attributes:
-        max_norm: It can be assigned.
         gradient_norm: That of the last step's mean gradient, before clipping and without AMP's
             loss scale.
         skipped_steps: How many steps it has skipped.
@@ -79,10 +78,9 @@ class Trainer(TrainerBase):
         comm: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
+        has_ranks = comm is not None
         #: The conversation with the ranks that have copies.
-        self.ranks = (
-            Exchange("Trainer") if comm is None else Exchange.over(comm, "Trainer", timeout)
-        )
+        self.ranks = Exchange.over(comm, "Trainer", timeout) if has_ranks else Exchange("Trainer")
         with self.ranks.together("making a trainer"):
             if update_on_kvstore or not isinstance(kvstore or "", str) or "dist" in (kvstore or ""):
                 raise ValueError(
@@ -90,10 +88,8 @@ class Trainer(TrainerBase):
                     f"update_on_kvstore (pass comm for several), got {kvstore!r} and "
                     f"{update_on_kvstore!r}"
                 )
-            self.max_norm = None if max_norm is None else require_max_norm("Trainer", max_norm)
-            super().__init__(
-                params, optimizer, optimizer_params, kvstore, compression_params, False
-            )
+            self.max_norm = max_norm
+            super().__init__(params, optimizer, optimizer_params, kvstore, compression_params)
             if self.ranks.size > 1 and isinstance(self.optimizer, mx.optimizer.SGLD):
                 raise ValueError("Trainer: SGLD cannot have comm: each rank adds its own noise")
         self.gradient_norm, self.skipped_steps, self.skips_in_a_row = math.nan, 0, 0
@@ -103,6 +99,15 @@ class Trainer(TrainerBase):
             OVER_RANKS.update(self._copied)
             replicas.start_equal(self.ranks, self._copied)
         self._backup = Backup(statistics_beside(parameters_of(self)))
+
+    @property
+    def max_norm(self) -> float | None:
+        """The argument of that name. It can be assigned."""
+        return self._max_norm
+
+    @max_norm.setter
+    def max_norm(self, limit: float | None) -> None:
+        self._max_norm = None if limit is None else require_max_norm("Trainer", limit)
 
     def allreduce_grads(self) -> None:
         """Sums the gradients ahead of the step, for a program that reads or changes them."""
@@ -143,7 +148,7 @@ class Trainer(TrainerBase):
         self.gradient_norm = norm = joint_norm(new, exchanges, {}, _CURE)
         amp.adjust_loss_scale(self, not math.isfinite(norm))
         if math.isfinite(norm):
-            limit = math.inf if self.max_norm is None else self.max_norm
+            limit = self.max_norm or math.inf
             self.run_optimizer(gradients, factor * limit / norm if norm > limit else factor)
             self.skips_in_a_row = 0
         else:
@@ -168,11 +173,9 @@ class Trainer(TrainerBase):
         require_suitable(self.optimizer, parameters_of(self))
         return {
             "batch_size, which counts the samples of all ranks,": float(batch_size),
-            "max_norm": None
-            if self.max_norm is None
-            else require_max_norm("Trainer", self.max_norm),
+            "max_norm": self.max_norm,
             "the learning rate": str(self.optimizer.lr),
-            "the loss scale": float(amp.unscaling_factor(self)),
+            "the loss scale": amp.unscaling_factor(self),
         }
 
     def _report_skip(self) -> None:
