@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -47,7 +48,7 @@ def sum_gradients(params: Any, comm: Any = None, *, timeout: float = DEFAULT_TIM
         return
     for gradient in replicas.unsummed_on_any_rank(exchange, gradients_of(left)):
         gradient.clear_idle()
-        gradient.note_written()  # An idle copy gets the other ranks' gradients.
+        gradient.note_written(itertools.repeat(True))  # An idle copy gets the other ranks' sum.
     grads = [grad for param in left if param.grad_req != "null" for grad in param.list_grad()]
     grads += [item for item, param in owners if param is None]
     replicas.sum_over_ranks(exchange, _singly(grads))

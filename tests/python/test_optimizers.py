@@ -92,7 +92,7 @@ def test_adamax_leaves_an_element_without_a_gradient(kind, dtype):
     weight.initialize(ctx=TWO[0])
     trainer = kind([weight], "adamax", {"learning_rate": 0.25})
     with mx.autograd.record():
-        loss = weight.data() * mx.nd.array([0, 3], TWO[0], dtype)
+        loss = weight.data() * mx.nd.array([0, 2**-13 * 10 / 16], TWO[0], dtype)
     loss.backward()
     trainer.step(1)
     np.testing.assert_allclose(dense(weight.data()), [1, 0.75], rtol=4 * np.finfo(dtype).eps)

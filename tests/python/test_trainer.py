@@ -42,8 +42,6 @@ def test_an_idle_device_adds_nothing_and_is_updated(kind, idle):
     assert clip_global_norm([weight], 100) == 1
     trainer.step(1, ignore_stale_grad=True)
     assert values_of(weight) == [-3, -3]
-    trainer.step(1, ignore_stale_grad=True)
-    assert values_of(weight) == [-3, -3]
     pull(weight, TWO[:1])
     with pytest.raises(UserWarning, match=r"`weight` on context cpu\(1\) has not been updated"):
         trainer.step(1)
@@ -67,6 +65,70 @@ def test_gradients_are_summed_once_and_clipping_knows_when(kind):
     trainer.allreduce_grads()
     trainer.update(1)
     assert values_of(weight) == [-21, -21]
+
+
+@pytest.mark.parametrize("kind", TRAINERS.values(), ids=TRAINERS)
+def test_an_unused_parameter_gets_no_old_gradient_also_on_new_contexts(kind):
+    weights = [one_weight(TWO, kind)[0] for _ in range(2)]
+    weights[1].name = "other"
+    trainer = kind(weights, "sgd", {"learning_rate": 1})
+    for used in (weights, weights[:1]):
+        for weight in used:
+            pull(weight, TWO)
+        trainer.step(1, ignore_stale_grad=True)
+    for weight in weights:
+        weight.reset_ctx([*TWO, mx.cpu(2)])
+    trainer = kind(weights, "sgd", {"learning_rate": 1})
+    pull(weights[0], TWO)
+    trainer.step(1, ignore_stale_grad=True)
+    assert list(map(values_of, weights)) == [[-6] * 3, [-2] * 3]
+
+
+def test_a_subclass_of_gluons_trainer_with_an_update_of_its_own():
+    class Mine(mx.gluon.Trainer):
+        def _update(self, ignore_stale_grad=False):
+            for value, grad in zip(weight.list_data(), weight.list_grad()):
+                if value._fresh_grad:
+                    value -= grad
+                    value._fresh_grad = False
+
+    weight, trainer = one_weight(TWO, Mine, update_on_kvstore=False)
+    for _ in range(3):
+        pull(weight, TWO)
+        trainer.step(1)
+    assert values_of(weight) == [-6, -6]
+
+
+def test_gluons_store_still_applies_gradients_that_a_program_wrote():
+    weight, trainer = one_weight(TWO, mx.gluon.Trainer)
+    pull(weight, TWO)
+    for _ in range(3):
+        for grad in weight.list_grad():
+            grad[:] = 1
+        trainer.step(1, ignore_stale_grad=True)
+    assert values_of(weight) == [-6, -6]
+
+
+@pytest.mark.filterwarnings("ignore:Accumulating with float16")
+def test_float16_is_clipped_by_a_factor_that_it_cannot_hold():
+    weight = mx.gluon.Parameter("weight", shape=1, dtype="float16", init="zeros")
+    weight.initialize(ctx=TWO[0])
+    trainer = gluon.Trainer([weight], "sgd", {"learning_rate": 1}, max_norm=1e-4)
+    pull(weight, TWO[:1], 1e4)
+    trainer.step(1)
+    assert values_of(weight) == [pytest.approx(-1e-4, rel=4e-3)]
+
+
+def test_compression_hides_no_nan():
+    compression = {"type": "2bit", "threshold": 1}
+    weight, trainer = one_weight(TWO, gluon.Trainer, compression_params=compression)
+    pull(weight, TWO[:1])
+    pull(weight, TWO[1:], np.nan)
+    with pytest.warns(UserWarning, match="the step is skipped"):
+        trainer.step(1)
+    pull(weight, TWO)
+    trainer.step(1)
+    assert values_of(weight) == [-2, -2]
 
 
 def test_gluons_trainer_still_sums_gradients_that_a_program_wrote():
@@ -154,8 +216,8 @@ class TestRunningStatistics:
         job.backward(fault=np.nan)
         (trainer or job.trainer).step(6)
 
-    @pytest.mark.parametrize("way", ["in place", "by passes", "set_data after a pass"])
-    def test_what_a_program_does_between_steps_stays(self, way):
+    @pytest.mark.parametrize("way", ["in place", "by passes", "a load after a pass"])
+    def test_what_a_program_does_between_steps_stays(self, way, tmp_path):
         job = Job(TWO[:1])
         job.backward()
         job.trainer.step(6)
@@ -167,19 +229,61 @@ class TestRunningStatistics:
                 job.head(mx.nd.ones((2, 4)), mx.nd.zeros(2))
         else:
             job.backward()
-            mean.set_data(mx.nd.full(mean.shape, 7))
+            job.net.save_parameters(f"{tmp_path}/net")
+            job.backward()
+            job.net.load_parameters(f"{tmp_path}/net")
         before = everything_in(job)
         self.skip(job)
         np.testing.assert_equal(everything_in(job), before)
 
-    def test_a_trainer_finds_those_beside_its_parameters(self):
+    def test_steps_within_one_recording(self):
+        job = Job(TWO[:1])
+        with mx.autograd.record():
+            job.backward()
+            job.trainer.step(6)
+            before = everything_in(job)
+            self.skip(job)
+        np.testing.assert_equal(everything_in(job), before)
+
+    def test_a_trainer_need_not_have_them(self):
         job = Job(TWO[:1])
         job.backward()
         job.trainer.step(6)
-        trainer = gluon.Trainer([p for p in job.params.values() if p.grad_req != "null"], "sgd")
+        job.net = copy.deepcopy(job.net)
+        job.params = {**job.net.collect_params(), **job.head.collect_params()}
         before = everything_in(job)
-        self.skip(job, trainer)
+        self.skip(job, gluon.Trainer(job.head.weights, "sgd"))
         np.testing.assert_equal(everything_in(job), before)
+
+    def test_a_skip_leaves_the_steps_of_other_trainers(self):
+        job, other = Job(TWO[:1]), Job(TWO[:1])
+        for trainer in (other.trainer, mx.gluon.Trainer(other.params, "sgd")):
+            other.backward()
+            trainer.step(6)
+            before = everything_in(other)
+            self.skip(job)
+            np.testing.assert_equal(everything_in(other), before)
+
+    def test_those_that_a_layer_sets_by_itself_over_several_passes(self):
+        class Mean(mx.gluon.Block):
+            def __init__(self):
+                super().__init__()
+                self.mean = self.params.get("mean", shape=1, grad_req="null", init="ones")
+
+            def forward(self, rows):
+                with mx.autograd.pause():
+                    self.mean.set_data(self.mean.data(rows.ctx) + rows.mean())
+                return rows
+
+        job, own = Job(TWO[:1]), Mean()
+        own.initialize(ctx=TWO[0])
+        job.backward()
+        job.trainer.step(6)
+        job.net, before = lambda part, net=job.net: own(net(part)), everything_in(job)
+        job.backward(fault=np.nan)
+        self.skip(job)
+        np.testing.assert_equal(everything_in(job), before)
+        assert values_of(own.mean) == [1]
 
     def test_those_of_an_imported_backbone(self, tmp_path):
         job = Job(TWO[:1], hybrid=True)

@@ -7,7 +7,7 @@ so a note holds until the next pass that reaches the parameter.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mxnet as mx
 
@@ -36,10 +36,10 @@ class Gradient(NamedTuple):
                 legacy = grad.as_nd_ndarray().detach() if grad.stype == "default" else grad
                 mx.nd.zeros_like(legacy, out=legacy)
 
-    def note_written(self) -> None:
-        """Has all copies count as written by a backward pass."""
-        for copy in self.param._data:
-            copy._fresh_grad = True
+    def note_written(self, copies: Iterable[bool]) -> None:
+        """Sets MXNet's flags as if a backward pass had just written those copies."""
+        for copy, is_written in zip(self.param._data, copies):
+            copy._fresh_grad = is_written
 
     def note_summed(self) -> None:
         """Notes that each copy holds the whole of a new gradient."""
@@ -62,8 +62,9 @@ def gradients_of(params: Iterable[mx.gluon.Parameter]) -> list[Gradient]:
     for param in dict.fromkeys(params):
         if param._grad is not None:
             written = [bool(copy._fresh_grad) for copy in param._data]
-            noted = None if any(written) else vars(param).get("_mxop_progress")
-            found.append(Gradient(param, *(noted or (written, any(written), False))))
+            noted: Any = None if any(written) else vars(param).get("_mxop_progress")
+            is_valid = noted and len(noted[0]) == len(written)  # reset_ctx may have come between.
+            found.append(Gradient(param, *(noted if is_valid else (written, any(written), False))))
     return found
 
 

@@ -50,7 +50,9 @@ def update_without_nan(
 ) -> None:
     """Adamax divides by an element's largest gradient so far, which is 0 for an unused centre."""
     largest = state[1]
-    # The update first multiplies it by beta2, which must leave a normal number.
-    floor = 2 * float(np.finfo(largest.dtype).tiny) / (adamax.beta2 or 1)
+    # The update first multiplies it by beta2. That must leave a normal number, since others are
+    # slow or flushed to zero. But in float16, gradients below those are usual.
+    least = 2.0**-24 if largest.dtype == np.float16 else float(np.finfo(largest.dtype).tiny)
+    floor = 2 * least / (adamax.beta2 or 1)
     mx.nd._internal._maximum_scalar(largest, scalar=floor, out=largest)
     update(adamax, index, weight, grad, state)

@@ -41,7 +41,7 @@ class _ClassRange:
 def save_block(save: Any, block: mx.gluon.Block, *args: Any, **kwargs: Any) -> None:
     """Adds the ranges to the file."""
     params = block._collect_params_with_prefix()
-    save(_block_of({**params, **_ranges(params)}), *args, **kwargs)
+    save(_block_of(block, {**params, **_ranges(params)}), *args, **kwargs)
 
 
 def load_block(load: Any, block: mx.gluon.Block, filename: str, *args: Any, **kwargs: Any) -> None:
@@ -53,7 +53,7 @@ def load_block(load: Any, block: mx.gluon.Block, filename: str, *args: Any, **kw
             ranges = {name: ranges[name] for name in ranges.keys() & found.keys()}
             for name, class_range in ranges.items():
                 class_range._load_init(found[name])
-            block = _block_of({**params, **ranges})
+            block = _block_of(block, {**params, **ranges})
         del found
     load(block, filename, *args, **kwargs)
 
@@ -92,8 +92,8 @@ def _ranges(params: Mapping[str, Any]) -> dict[str, _ClassRange]:
     return {name: _ClassRange(name, p) for name, p in named.items() if name not in params}
 
 
-def _block_of(params: dict[str, Any]) -> Any:
-    return types.SimpleNamespace(_collect_params_with_prefix=lambda: params)
+def _block_of(block: mx.gluon.Block, params: dict[str, Any]) -> Any:
+    return types.SimpleNamespace(_params=block.params, _collect_params_with_prefix=lambda: params)
 
 
 def _read(filename: str) -> Any:

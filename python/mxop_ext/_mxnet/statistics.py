@@ -1,24 +1,25 @@
 """Running statistics, such as BatchNorm's: which parameters they are, and how to undo a step's.
 
-They move in the forward or the backward pass, before anything is known of the step's gradient. So
-they are copied when autograd first records after a step, which leaves in whatever the program has
-done to them in between.
+They move in the forward or the backward pass, before anything is known of the step's gradient, and
+need not be among a trainer's parameters. So a step is taken to begin when autograd first records
+after any trainer's last one, and each statistic is copied before the step first uses it.
 """
 
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import mxnet as mx
 
 from .operators import operator_function
 
-#: For each parameter, those that were made by the same block.
-_layers: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
-_backups: weakref.WeakSet[Backup] = weakref.WeakSet()
+#: The trainers that may undo a step. Without any, nothing is copied.
+UNDOING: weakref.WeakSet[Any] = weakref.WeakSet()
+#: Flat views of arrays, by their device and type.
+_Views = list[list[mx.nd.NDArray]]
 
 
 def is_statistic(param: mx.gluon.Parameter) -> bool:
@@ -33,83 +34,94 @@ def import_graph(make: Any, block: mx.gluon.SymbolBlock, *args: Any, **kwargs: A
         block.params[name]._differentiable = False
 
 
-def note_layer(get: Any, params: mx.gluon.ParameterDict, *args: Any, **kwargs: Any) -> Any:
-    """A trainer is often given only what it trains, and must find the statistics beside that."""
-    param = get(params, *args, **kwargs)
-    _layers.setdefault(param, weakref.ref(params))
-    return param
-
-
-def statistics_beside(params: Iterable[mx.gluon.Parameter]) -> list[mx.gluon.Parameter]:
-    """Returns the statistics among the parameters, and those of the blocks that made them."""
-    found = dict.fromkeys(params)
-    for layer in dict.fromkeys(_layers[param]() for param in list(found) if param in _layers):
-        found.update(dict.fromkeys(layer.values() if layer is not None else ()))
-    return list(filter(is_statistic, found))
-
-
-def save_before_recording(set_recording: Any, switch: Any, previous: Any) -> int:
+def begin_at_recording(set_recording: Any, switch: Any, previous: Any) -> int:
     """Nothing else tells that a step begins."""
-    if switch.value:
-        for backup in [backup for backup in _backups if backup.is_due]:
-            backup.save()
+    if switch.value and not STEP.is_open and UNDOING:
+        STEP.begin()
     return set_recording(switch, previous)
 
 
-def set_data(original: Any, param: mx.gluon.Parameter, data: Any) -> None:
-    """A load outdates the backups, also after a pass that no step has followed."""
-    original(param, data)
-    for backup in _backups if is_statistic(param) else ():
-        backup.is_due = backup.is_due or param in backup.statistics
+def copy_before_use(data: Any, param: mx.gluon.Parameter, ctx: Any = None) -> mx.nd.NDArray:
+    """Every block gets its values here. A user's own statistic may be a mere frozen vector."""
+    value = data(param, ctx)
+    may_move = param._grad is None and not isinstance(param, mx.gluon.Constant)
+    if UNDOING and may_move and (is_statistic(param) or value.ndim < 2):
+        if not STEP.is_open and mx.autograd.is_recording():  # The last step was made within that.
+            STEP.begin()
+        if STEP.is_open:
+            STEP.use(param)
+    return value
 
 
-class Backup:
-    """The values that some statistics had before the present step.
+def forget_at_load(load: Any, param: mx.gluon.Parameter, *args: Any, **kwargs: Any) -> None:
+    """No skip may undo a load, as when a program goes back to a checkpoint in place of a step."""
+    if param in STEP.covered:
+        STEP.forget()
+    load(param, *args, **kwargs)
 
-    Attributes:
-        statistics: Their parameters.
-        is_due: Whether the next recording begins a step.
-    """
 
-    def __init__(self, statistics: list[mx.gluon.Parameter]) -> None:
-        self.statistics = statistics
-        self._copies: list[mx.nd.NDArray] = []
-        self._groups: dict[Any, list[mx.nd.NDArray]] = {}
-        self.save()
-        self.is_due = True
-        _backups.add(self)
+class _Step(threading.local):
+    """The values that statistics had before this thread's present or last step."""
 
-    def save(self) -> None:
-        """Copies them, with two operators for each device and type."""
-        self.is_due = False
-        self._deferred = {p: p._deferred_init for p in self.statistics if p._deferred_init}
-        copies = [c for p in self.statistics if p._stype == "default" for c in p._data or ()]
-        if list(map(id, copies)) != list(map(id, self._copies)):
-            self._copies, self._groups = copies, {}
-            for copy in copies:
-                flat = copy.as_nd_ndarray().detach().reshape(-1)
-                self._groups.setdefault((copy.ctx, copy.dtype), []).append(flat)
+    def __init__(self) -> None:
+        self._last_batch: tuple[list[mx.nd.NDArray], _Views] = [], []
+        self._used: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.forget()
+
+    def forget(self) -> None:
+        """Leaves nothing to undo."""
+        self.is_open = False
+        #: The parameters that are copied, each with its copy unless that is in the batch.
+        self.covered: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._batch: Any = []
+
+    def begin(self) -> None:
+        """Copies those that the last step used, with two operators for each device and type."""
+        params, self._used = sorted(self._used, key=id), weakref.WeakSet()
+        arrays = [array for param in params for array in param._data or ()]
+        if list(map(id, arrays)) != list(map(id, self._last_batch[0])):
+            self._last_batch = arrays, _views_of(arrays)
+        self.is_open = True
+        self.covered = weakref.WeakKeyDictionary({param: [] for param in params if param._data})
+        self._batch = _copy(self._last_batch[1])
+
+    def use(self, param: mx.gluon.Parameter) -> None:
+        """Copies it, unless this step has done so."""
+        self._used.add(param)
+        if param not in self.covered:
+            self.covered[param] = _copy(_views_of(param._data))
+
+    def end(self, *, undo: bool) -> None:
+        """Has the next recording begin a step. Till then, another trainer may still undo this."""
+        for saved in [self._batch, *self.covered.values()] if undo else ():
+            _write_back(saved)
+        self.is_open = False
+
+
+STEP = _Step()
+
+
+def _views_of(arrays: list[mx.nd.NDArray]) -> _Views:
+    groups: dict[Any, list[mx.nd.NDArray]] = {}
+    for array in (array for array in arrays if array.size):
+        flat = array.as_nd_ndarray().detach().reshape(-1)
+        groups.setdefault((array.ctx, array.dtype), []).append(flat)
+    return list(groups.values())
+
+
+def _copy(groups: _Views) -> list[tuple[mx.nd.NDArray, list[mx.nd.NDArray]]]:
+    with mx.autograd.pause():
         join = operator_function("Concat", mx.nd.NDArray)
-        with mx.autograd.pause():
-            self._saved = [(join(*views, dim=0), views) for views in self._groups.values()]
-        # Under static_shape the engine takes a graph that moves a statistic for a mere reader, and
-        # would run it beside the copy. It does wait for a write.
-        self._write_back()
+        saved = [(join(*views, dim=0), views) for views in groups]
+    # Under static_shape the engine takes a graph that moves a statistic for a mere reader, and
+    # would run it beside the copy. It does wait for a write.
+    _write_back(saved)
+    return saved
 
-    def restore(self) -> None:
-        """Puts the values back. One that had none yet starts afresh."""
-        self._write_back()
-        for param, start in self._deferred.items():
-            if param._data is not None:
-                fresh = mx.gluon.Parameter(param.name, "null", param.shape, param.dtype)
-                fresh._deferred_init = start
-                fresh._finish_deferred_init()
-                for copy in param._data:
-                    fresh._data[0].copyto(copy)
 
-    def _write_back(self) -> None:
-        split = operator_function("_split_v2", mx.nd.NDArray)
+def _write_back(saved: list[tuple[mx.nd.NDArray, list[mx.nd.NDArray]]]) -> None:
+    split = operator_function("_split_v2", mx.nd.NDArray)
+    for joined, views in saved:
         with mx.autograd.pause():
-            for joined, views in self._saved:
-                starts = tuple(itertools.accumulate(map(len, views[:-1]), initial=0))
-                split(joined, indices=starts, axis=0, out=views)
+            starts = tuple(itertools.accumulate(map(len, views[:-1]), initial=0))
+            split(joined, indices=starts, axis=0, out=views)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -12,6 +13,7 @@ from .amp import adjust_loss_scale, loss_scaler_of
 from .gradients import Gradient, gradients_of, require_written
 from .optimizers import MOVING, repeats_itself, require_suitable
 from .parameters import HeadParameter, device_of
+from .statistics import STEP
 
 #: Whether any gradient of some parameters is not finite, on any device or rank.
 OverflowTest = Callable[[Sequence[Any]], bool]
@@ -51,13 +53,23 @@ def sum_once(allreduce: Any, trainer: mx.gluon.Trainer) -> None:
     new = [gradient for gradient in gradients if gradient.is_new]
     if new and all(gradient.is_summed for gradient in new):
         return
-    # A store that updates would also apply the whole of an old gradient again.
-    spent = [g for g in gradients if g.is_spent and trainer._update_on_kvstore]
+    # Beside those, a store that updates would apply an unused parameter's old gradient again.
+    spent = [g for g in gradients if g.is_spent and new and trainer._update_on_kvstore]
     for gradient in new + spent:
         gradient.clear_idle()
     allreduce(trainer)
     for gradient in [] if trainer._update_on_kvstore else new:
         gradient.note_summed()
+    if type(trainer)._update is not mx.gluon.Trainer._update:
+        trainer._update = functools.partial(_update_as_subclass, trainer)
+
+
+def _update_as_subclass(trainer: mx.gluon.Trainer, *args: Any, **kwargs: Any) -> None:
+    """One that has an update of its own goes by MXNet's flags, which a note has taken down."""
+    for gradient in gradients_of(trainer._params):
+        gradient.note_spent()
+        gradient.note_written(gradient.written)
+    type(trainer)._update(trainer, *args, **kwargs)
 
 
 def update(
@@ -79,6 +91,7 @@ def update(
         _run_optimizer(trainer, gradients)
     for gradient in gradients:
         gradient.note_spent()
+    STEP.end(undo=False)
 
 
 def _indices(trainer: mx.gluon.Trainer) -> dict[mx.gluon.Parameter, int]:

@@ -66,10 +66,19 @@ def clip_global_norm(params: Any, max_norm: float) -> float:
         if not any(skips_overflows(trainer_of(param)) for param in trained):
             warnings.warn(f"{_CALLER}: the norm is {norm}, so nothing is clipped", stacklevel=2)
     elif norm > max_norm:
-        with mx.autograd.pause():
-            for grad in (grad for param in trained for grad in param.list_grad()):
-                _multiply(grad, max_norm / norm)
+        multiply(trained, max_norm / norm)
     return norm
+
+
+def multiply(params: Sequence[mx.gluon.Parameter], factor: float) -> None:
+    """Multiplies their gradients in place, by a factor below 1."""
+    scale = operator_function("_mul_scalar", NDArray)
+    with mx.autograd.pause():
+        for grad in (_legacy(grad) for param in params for grad in param.list_grad()):
+            # float16 would round the factor itself, to zero if it is small.
+            steps = math.ceil(-math.log2(factor) / 14) if grad.dtype == np.float16 else 1
+            for _ in range(steps):
+                scale(grad, scalar=factor ** (1 / steps), out=grad)
 
 
 def has_overflow(params: Sequence[mx.gluon.Parameter]) -> bool:
@@ -143,11 +152,3 @@ def _whole(gradient: Gradient) -> NDArray:
         g for place, g in enumerate(grads) if not (gradient.is_new and gradient.is_idle(place))
     ]
     return mx.nd.add_n(*(_legacy(part).as_in_context(grads[0].ctx) for part in parts))
-
-
-def _multiply(grad: NDArray, factor: float) -> None:
-    grad, multiply = _legacy(grad), operator_function("_mul_scalar", NDArray)
-    # float16 would round the factor itself, to zero if it is small.
-    steps = math.ceil(-math.log2(factor) / 14) if grad.dtype == np.float16 else 1
-    for _ in range(steps):
-        multiply(grad, scalar=factor ** (1 / steps), out=grad)

@@ -60,6 +60,14 @@ def start_equal(exchange: Exchange, params: Sequence[mx.gluon.Parameter]) -> Non
         seed_deferred(param, stream, agreement.all[0])
 
 
+def differ(exchange: Exchange, params: Sequence[mx.gluon.Parameter]) -> bool:
+    """Returns whether any rank has other values than rank 0."""
+    with exchange.together("comparing values") as agreement:
+        firsts = (copy for param in params for copy in copies_of(param)[:1])
+        agreement.mine = hash(tuple(zlib.crc32(copy.asnumpy().tobytes()) for copy in firsts))
+    return len(set(agreement.all)) > 1
+
+
 def broadcast(exchange: Exchange, values: Sequence[Copies]) -> None:
     """Overwrites dense arrays with rank 0's."""
     _require_same_layout(exchange, values)

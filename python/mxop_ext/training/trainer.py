@@ -8,17 +8,19 @@ import warnings
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
 from .._mpi.exchange import Exchange
 from .._mpi.link import DEFAULT_TIMEOUT
 from .._mxnet import amp
-from .._mxnet.gradients import gradients_of, require_written
-from .._mxnet.optimizers import require_suitable
+from .._mxnet.gradients import Gradient, gradients_of, require_written
+from .._mxnet.optimizers import repeats_itself, require_suitable
 from .._mxnet.parameters import OVER_RANKS, is_deferred, ranks_of
-from .._mxnet.statistics import Backup, is_statistic, statistics_beside
+from .._mxnet.statistics import STEP, UNDOING, is_statistic
 from .._mxnet.trainers import TrainerBase, parameters_of
+from ..ops.squares import sums_of_squares
 from . import replicas
-from .clipping import joint_norm, require_max_norm
+from .clipping import joint_norm, multiply, require_max_norm
 
 # Far more than chance gives, and few enough that a job which has diverged ends within seconds.
 _MOST_SKIPS_IN_A_ROW = 20
@@ -94,11 +96,12 @@ class Trainer(TrainerBase):
                 raise ValueError("Trainer: SGLD cannot have comm: each rank adds its own noise")
         self.gradient_norm, self.skipped_steps, self.skips_in_a_row = math.nan, 0, 0
         self._copied = [p for p in dict.fromkeys(parameters_of(self)) if ranks_of(p) is None]
-        self._is_first_step = True
+        self._compresses, self._may_differ = bool(compression_params), self.ranks.size > 1
         if self.ranks.size > 1:
             OVER_RANKS.update(self._copied)
             replicas.start_equal(self.ranks, self._copied)
-        self._backup = Backup(statistics_beside(parameters_of(self)))
+        UNDOING.add(self)
+        STEP.forget()
 
     @property
     def max_norm(self) -> float | None:
@@ -111,15 +114,14 @@ class Trainer(TrainerBase):
 
     def allreduce_grads(self) -> None:
         """Sums the gradients ahead of the step, for a program that reads or changes them."""
-        if self._is_first_step and self.ranks.size > 1:  # A rank may have loaded values since.
-            replicas.start_equal(self.ranks, [p for p in self._copied if not is_statistic(p)])
-        self._is_first_step = False
         new = replicas.unsummed_on_any_rank(self.ranks, gradients_of(self._copied))
         with mx.autograd.pause():
             for gradient in new:
                 gradient.clear_idle()
-            self.sum_over_devices([gradient.param for gradient in new])
-            replicas.sum_over_ranks(self.ranks, [gradient.param.list_grad() for gradient in new])
+            grads = [gradient.param.list_grad() for gradient in new]
+            if not self._hides_nan(grads):
+                self.sum_over_devices([gradient.param for gradient in new])
+            replicas.sum_over_ranks(self.ranks, grads)
         for gradient in new:
             gradient.note_summed()
 
@@ -142,22 +144,24 @@ class Trainer(TrainerBase):
         for exchange in exchanges:
             with exchange.together("beginning a step") as agreement:
                 agreement.same = self._checked_settings(batch_size, ignore_stale_grad)
+        if self._may_differ and self._start_equal():
+            return
         self.allreduce_grads()
         gradients, factor = gradients_of(params), self.gradient_scale() / batch_size
-        new = [(gradient, factor) for gradient in gradients if gradient.is_new]
-        self.gradient_norm = norm = joint_norm(new, exchanges, {}, _CURE)
-        amp.adjust_loss_scale(self, not math.isfinite(norm))
-        if math.isfinite(norm):
-            limit = self.max_norm or math.inf
-            self.run_optimizer(gradients, factor * limit / norm if norm > limit else factor)
+        new = [gradient for gradient in gradients if gradient.is_new]
+        self.gradient_norm = joint_norm([(g, factor) for g in new], exchanges, {}, _CURE)
+        is_finite = math.isfinite(self.gradient_norm)
+        amp.adjust_loss_scale(self, not is_finite)
+        if is_finite:
+            self.run_optimizer(new, factor * self._clip(new))
+            _end_step(new, undo=False)
             self.skips_in_a_row = 0
         else:
-            self._backup.restore()
-        self._backup.is_due = True
-        for gradient in gradients:
-            gradient.note_spent()
-        if not math.isfinite(norm):
-            self._report_skip()
+            _end_step(new, undo=True)
+            scaler = amp.loss_scaler_of(self)
+            # Down to a loss scale of 1, an overflow says nothing against the model.
+            self.skips_in_a_row += scaler is None or scaler.loss_scale <= 1
+            self._report_skip(f"the gradient's norm is {self.gradient_norm}")
 
     update = step
 
@@ -171,25 +175,61 @@ class Trainer(TrainerBase):
                     raise UserWarning(f"Trainer: no forward pass has used {param.name}")
             require_written(gradients_of(parameters_of(self)))
         require_suitable(self.optimizer, parameters_of(self))
+        optimizer = self.optimizer  # No update asks a schedule for the rate at 0.
         return {
             "batch_size, which counts the samples of all ranks,": float(batch_size),
             "max_norm": self.max_norm,
-            "the learning rate": str(self.optimizer.lr),
+            "the learning rate": str(
+                optimizer.learning_rate if optimizer.num_update else optimizer.lr
+            ),
             "the loss scale": amp.unscaling_factor(self),
         }
 
-    def _report_skip(self) -> None:
-        scaler = amp.loss_scaler_of(self)
+    def _start_equal(self) -> bool:
+        """Returns whether a rank has changed its values since the trainer was made, as by a load.
+
+        The first gradient then comes from different models, so the step only makes them equal.
+        """
+        self._may_differ = False
+        if not replicas.differ(self.ranks, [p for p in self._copied if not is_statistic(p)]):
+            return False
+        _end_step(gradients_of(parameters_of(self)), undo=True)
+        replicas.start_equal(self.ranks, self._copied)
+        self._report_skip("the ranks had different values, and now have rank 0's")
+        return True
+
+    def _hides_nan(self, grads: list[list[mx.nd.NDArray]]) -> bool:
+        """Returns whether the store would compress one away. If so, the norm gets to see it."""
+        if not self._compresses:
+            return False
+        dense = [[g.as_nd_ndarray() for g in each] for each in grads if each[0].stype == "default"]
+        if is_bad := not np.isfinite(sums_of_squares([g for each in dense for g in each]).sum()):
+            dense[0][0][:] = np.nan
+        return is_bad
+
+    def _clip(self, gradients: list[Gradient]) -> float:
+        """Returns the factor that is left to the optimiser, which saves a pass."""
+        if self.max_norm is None or self.gradient_norm <= self.max_norm:
+            return 1.0
+        factor, params = self.max_norm / self.gradient_norm, [g.param for g in gradients]
+        is_rounded = any(np.dtype(param.dtype) == np.float16 for param in params)
+        if repeats_itself(self.optimizer) and (self.optimizer.multi_precision or not is_rounded):
+            return factor
+        multiply(params, factor)
+        return 1.0
+
+    def _report_skip(self, cause: str) -> None:
         self.skipped_steps += 1
-        # Down to a loss scale of 1, an overflow says nothing against the model.
-        self.skips_in_a_row += scaler is None or scaler.loss_scale <= 1
         if self.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             raise FloatingPointError(
                 f"Trainer: the gradient has not been finite for {self.skips_in_a_row} steps in a "
                 "row. Check the data, or go back to a checkpoint with a lower learning rate"
             )
-        warnings.warn(
-            f"Trainer: the gradient's norm is {self.gradient_norm}, so the step is skipped "
-            f"({self.skipped_steps} so far)",
-            stacklevel=3,
-        )
+        message = f"Trainer: {cause}, so the step is skipped ({self.skipped_steps} so far)"
+        warnings.warn(message, stacklevel=3)
+
+
+def _end_step(gradients: list[Gradient], *, undo: bool) -> None:
+    STEP.end(undo=undo)
+    for gradient in gradients:
+        gradient.note_spent()

@@ -61,9 +61,23 @@ def check_the_ranks_start_equal():
     assert not np.array_equal(*(dense(layer.weight.list_data()[0]) for layer in net[1:]))
     assert len(set(WORLD.allgather(mx.nd.random.uniform().asscalar()))) == SIZE
     mx.autograd.backward(losses)
-    net[0].bias.set_data(mx.nd.full(3, RANK))
     trainer.step(1)
     assert_equal_everywhere(params.values())
+    assert trainer.skipped_steps == 0
+
+
+def check_values_that_rank_0_gets_later_reach_all_before_any_update():
+    job = Job(TWO, copies=WORLD)
+    job.net(mx.nd.ones((1, 3), TWO[0]))
+    for param in job.params.values() if RANK == 0 else ():
+        param.set_data(param.list_data()[0] + 1)
+    wanted = WORLD.bcast(everything_in(job))
+    job.backward(seed=RANK)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Trainer: the ranks had different values")
+        job.trainer.step(1)
+    np.testing.assert_equal(everything_in(job), wanted)
+    assert job.trainer.skipped_steps == 1
 
 
 def check_one_ranks_nan_skips_the_step_on_all():
@@ -124,5 +138,11 @@ def check_what_would_let_the_ranks_drift_apart_raises():
     trainer.set_learning_rate(1 + RANK)
     with raises(ValueError, "the learning rate must be the same on all ranks"):
         trainer.step(1, ignore_stale_grad=True)
+    schedule = {"lr_scheduler": mx.lr_scheduler.CosineScheduler(10 + RANK)}
+    trainer = gluon.Trainer([weight], "sgd", schedule, comm=WORLD)
+    with raises(ValueError, "the learning rate must be the same on all ranks"):
+        for _ in range(2):
+            pull(weight, TWO)
+            trainer.step(1)
     with raises(ValueError, "SGLD cannot have comm"):
         gluon.Trainer([weight], "sgld", comm=WORLD)
