@@ -129,14 +129,10 @@ class OptimizerState:
     """One parameter's share of a trainer."""
 
     def __init__(self, trainer: mx.gluon.Trainer, param: mx.gluon.Parameter) -> None:
-        self._trainer, self._optimizer, self._param = trainer, trainer.optimizer, param
+        self._trainer, self.optimizer, self._param = trainer, trainer.optimizer, param
+        self.name = type(self.optimizer).__name__
         self._index = trainer._params.index(param)
         self._scaler = loss_scaler_of(trainer)
-
-    @property
-    def name(self) -> str:
-        """The optimiser's class."""
-        return type(self._optimizer).__name__
 
     def arrays(self, name: str = "state") -> dict[str, mx.nd.NDArray]:
         """Returns the state. There is none before the first update."""
@@ -149,18 +145,18 @@ class OptimizerState:
 
     def counters(self) -> dict[str, Any]:
         """Returns the optimiser's name and the numbers that its next update depends on."""
-        by_device = self._optimizer._all_index_update_counts.values()
+        by_device = self.optimizer._all_index_update_counts.values()
         counts = [counts[self._index] for counts in by_device if self._index in counts]
         has_state = self._index in self._updaters()[0].states
         result: dict[str, Any] = {
             "name": self.name,
             "updates": int(max(counts, default=0)) if has_state else None,
-            "num_update": int(self._optimizer.num_update),
+            "num_update": int(self.optimizer.num_update),
         }
-        for name in filter(vars(self._optimizer).__contains__, MOVING):
-            value = getattr(self._optimizer, name)
+        for name in filter(vars(self.optimizer).__contains__, MOVING):
+            value = getattr(self.optimizer, name)
             result[name] = None if value is None else float(value)
-        schedule = self._optimizer.lr_scheduler
+        schedule = self.optimizer.lr_scheduler
         for name in _DECAYS_DONE:
             if isinstance(getattr(schedule, name, None), int):
                 result["schedule"] = [name, int(getattr(schedule, name)), float(schedule.base_lr)]
@@ -172,7 +168,7 @@ class OptimizerState:
         """Returns a new state for a weight, without installing it."""
         if self._param._stype != "default":  # Its state is then sparse too, and updated lazily.
             weight = weight.tostype(self._param._stype)
-        return self._optimizer.create_state_multi_precision(self._index, weight)
+        return self.optimizer.create_state_multi_precision(self._index, weight)
 
     def replace(self, state: Any, counters: dict[str, Any] | None) -> None:
         """Installs a state and what `counters` once returned. None starts the parameter afresh."""
@@ -187,26 +183,26 @@ class OptimizerState:
         if not self._trainer._kv_initialized:
             _hand_states_to_next_store(self._trainer)
 
-        by_device = self._optimizer._all_index_update_counts
+        by_device = self.optimizer._all_index_update_counts
         for device in {*by_device, *(context.device_id for context in contexts)}:
             by_device.setdefault(device, {}).pop(self._index, None)
             if updates is not None:
                 by_device[device][self._index] = updates
         if counters is None:
             return
-        self._optimizer.num_update = counters["num_update"]
+        self.optimizer.num_update = counters["num_update"]
         # Gluon's first step makes all copies equal. For a resumed trainer, that is long past.
         waiting = self._trainer._params_to_init
         if is_statistic(self._param) and counters["num_update"] > 0 and self._param in waiting:
             waiting.remove(self._param)
-        vars(self._optimizer).update({name: counters[name] for name in counters.keys() & MOVING})
+        vars(self.optimizer).update({name: counters[name] for name in counters.keys() & MOVING})
         self._move_schedule(counters)
         for name, value in zip(_LOSS_SCALE, counters.get("loss_scale", ()) if self._scaler else ()):
             setattr(self._scaler, name, value)
 
     def _move_schedule(self, counters: dict[str, Any]) -> None:
         """MXNet's schedules remember their last rate, and count on being asked at every step."""
-        schedule = self._optimizer.lr_scheduler
+        schedule = self.optimizer.lr_scheduler
         if counters["num_update"] > getattr(schedule, "max_update", math.inf):
             schedule(schedule.max_update)  # Past its end, it only repeats that rate.
         if "schedule" in counters:

@@ -24,6 +24,10 @@ from ...errors import CheckpointError
 
 FORMAT = 3
 MANIFEST = "checkpoint.json"
+#: How the names of the head's own parameters begin.
+OF_HEAD = "head."
+#: The name of the centres in messages and settings.
+CENTRES = OF_HEAD + "weight"
 # A block is what one checksum covers, so also the least that is read.
 BLOCK_BYTES = 1 << 20
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # As MXNet presents it to NumPy.
@@ -101,6 +105,11 @@ class Manifest:
     def rows(self) -> int:
         """The number of all centres."""
         return self.shards[-1].stop
+
+    @property
+    def optimizers(self) -> dict[str, dict[str, Any] | None]:
+        """The optimiser's counters for the centres and for each other parameter."""
+        return {CENTRES: self.optimizer, **{n: e.optimizer for n, e in self.parameters.items()}}
 
     def shard_bytes(self, index: int) -> int:
         """Returns the size of a shard's file."""

@@ -14,25 +14,25 @@ from numpy.typing import NDArray
 
 from ..._mpi.link import name_ranks
 from ..._mxnet.parameters import copies_of, has_values
+from ..._mxnet.statistics import is_statistic
 from ...errors import CheckpointError
 from . import files
-from .files import Manifest
-from .job import CENTRES, OF_HEAD, Job, has_stepped, in_blocks, listed
+from .files import CENTRES, OF_HEAD, Manifest
+from .job import Job, has_stepped, in_blocks, listed
 
 
 def require_finite(job: Job) -> None:
     """Reads every context's copy of each parameter and state, whether it will be saved or not."""
-    centres = {weight: CENTRES for weight, _ in job.pieces}
-    for param, name in {**centres, **{p: n for n, p in job.parameters.items()}}.items():
+    for param, name in job.names.items():
         # A constant cannot diverge, and a mask may well hold -inf.
         if isinstance(param, mx.gluon.Constant):
             continue
         arrays = [(f"{name} ({param.name})", copy) for copy in copies_of(param)]
-        for part, array in state.all_arrays() if (state := job.state_of(param)) else ():
+        for part, array in job.states[param].all_arrays() if param in job.states else ():
             if isinstance(array, mx.nd.NDArray):
                 arrays.append((f"the optimiser's {part} of {name}", array))
         for text, array in arrays:
-            if not all(map(_is_finite, _pieces(array, param in centres))):
+            if not all(map(_is_finite, _pieces(array))):
                 raise CheckpointError(
                     f"{text} on {array.ctx} holds NaN or infinity, so nothing is saved, and any "
                     "earlier checkpoint stays"
@@ -41,14 +41,10 @@ def require_finite(job: Job) -> None:
 
 def checksums(job: Job, *, with_centres: bool) -> dict[str, int]:
     """Returns a checksum of each parameter that must be the same on all ranks."""
-    shared = {name: p for name, p in job.parameters.items() if p not in job.statistics}
-    centres = [weight for weight, _ in job.pieces if with_centres]
-    shared.update({f"{CENTRES}{place or ''}": w for place, w in enumerate(centres)})
-    return {
-        name: _checksum(_pieces(copy, param in centres))
-        for name, param in shared.items()
-        for copy in copies_of(param)[:1]
-    }
+    shared = {name: p for name, p in job.parameters.items() if not is_statistic(p)}
+    if with_centres:
+        shared.update({f"{CENTRES}{place or ''}": w for place, w in enumerate(job.centres)})
+    return {name: _checksum(copy) for name, p in shared.items() for copy in copies_of(p)[:1]}
 
 
 def require_equal_ranks(of_ranks: Sequence[Mapping[str, int]]) -> None:
@@ -78,10 +74,6 @@ def require_no_less(folder: Path, job: Job, step: int, extra: bytes) -> None:
 
 
 def _left_out(last: Manifest, job: Job, step: int, extra: bytes) -> Iterator[str]:
-    def loses_state(param: mx.gluon.Parameter, counters: dict[str, Any] | None) -> bool:
-        is_frozen = param.grad_req == "null"
-        return has_stepped(counters) and not is_frozen and job.state_of(param) is None
-
     if last.has_backbone and not job.has_backbone:
         yield "a backbone, and this save has no backbone="
     # The head may be of another kind, with other parameters beside its centres.
@@ -92,11 +84,8 @@ def _left_out(last: Manifest, job: Job, step: int, extra: bytes) -> Iterator[str
         yield f"{listed(names)}, which this save lacks"
     if (classes := last.rows // last.sub_centers) > job.rows // job.sub_centers:
         yield f"{classes} classes, and this head has {job.rows // job.sub_centers}"
-    names = [CENTRES] * loses_state(job.pieces[0][0], last.optimizer)
-    for name, entry in last.parameters.items():
-        if name in job.parameters and loses_state(job.parameters[name], entry.optimizer):
-            names.append(name)
-    if names:
+    untrained = {n for n, p in job.by_name.items() if p.grad_req != "null" and p not in job.states}
+    if names := [n for n, kept in last.optimizers.items() if has_stepped(kept) and n in untrained]:
         yield f"the optimiser's state of {listed(names)}, and this save has no trainer for that"
     if last.extra_bytes and not extra:
         yield f"{last.extra_bytes} bytes of extra=, and this save has none"
@@ -107,11 +96,11 @@ def _left_out(last: Manifest, job: Job, step: int, extra: bytes) -> Iterator[str
         yield f"step {last.step}, and this save is of the earlier step {step}"
 
 
-def _pieces(array: mx.nd.NDArray, is_large: bool) -> Iterable[NDArray[Any]]:
-    if not is_large:
+def _pieces(array: mx.nd.NDArray) -> Iterable[NDArray[Any]]:
+    size = math.prod(array.shape) * np.dtype(array.dtype).itemsize
+    if size <= files.BLOCK_BYTES:  # Among them a scalar, which has no rows.
         return [array.asnumpy()]
-    row_bytes = math.prod(array.shape[1:]) * np.dtype(array.dtype).itemsize
-    return in_blocks(array, max(1, files.BLOCK_BYTES // row_bytes))
+    return in_blocks(array, max(1, files.BLOCK_BYTES * array.shape[0] // size))
 
 
 def _is_finite(values: NDArray[Any]) -> bool:
@@ -120,8 +109,8 @@ def _is_finite(values: NDArray[Any]) -> bool:
     return bool(np.isfinite(values).all())
 
 
-def _checksum(pieces: Iterable[NDArray[Any]]) -> int:
+def _checksum(array: mx.nd.NDArray) -> int:
     checksum = 0
-    for piece in pieces:
+    for piece in _pieces(array):
         checksum = zlib.crc32(piece.tobytes(), checksum)
     return checksum

@@ -19,29 +19,23 @@ from ..._mpi.exchange import Agreement, Exchange
 from ..._mxnet.blocks import places_in
 from ..._mxnet.optimizer_state import OptimizerState, require_state_in_reach
 from ..._mxnet.parameters import device_of, ranks_of
-from ..._mxnet.statistics import is_statistic
 from ..._mxnet.trainers import parameters_of
 from ...errors import CheckpointError
 from ...gluon import MarginSoftmaxLoss
-from .files import Column, type_name
+from .files import CENTRES, OF_HEAD, Column, type_name
 
 Trainers = Union[mx.gluon.Trainer, Sequence[mx.gluon.Trainer], None]
-
-#: How the names of the head's own parameters begin.
-OF_HEAD = "head."
-#: The name of the centres in messages and settings.
-CENTRES = OF_HEAD + "weight"
 
 
 class Job:
     """A head, and perhaps a backbone and their trainers.
 
     Attributes:
-        pieces: This process's weights, each with its rows of the whole matrix of centres.
+        centres: This process's weights, each with its rows of the whole matrix of centres.
         rows: The height of that matrix.
-        parameters: All others, by their names in a checkpoint.
-        statistics: Those of them of which each rank and context has its own values.
-        trainer_of: The trainer of each parameter that has one.
+        names: The name of each parameter in a checkpoint. All those weights are CENTRES.
+        parameters: All but the centres, by name.
+        states: The optimiser's state of each parameter that has a trainer.
     """
 
     def __init__(
@@ -54,13 +48,12 @@ class Job:
         needs_head: bool = True,
     ) -> None:
         self.caller, self.head, self.has_backbone = caller, head, backbone is not None
-        self.pieces, self.rows, self.sub_centers = (
-            ([], 0, 1) if head is None and not needs_head else _layout(caller, head)
+        self.centres, self.rows, self.sub_centers = (
+            ({}, 0, 1) if head is None and not needs_head else _layout(caller, head)
         )
-        self.is_split = any(device_of(weight) or ranks_of(weight) for weight, _ in self.pieces)
+        self.is_split = any(device_of(weight) or ranks_of(weight) for weight in self.centres)
         self.trainers = _as_trainers(caller, trainer)
-        self.trainer_of = {p: trainer for trainer in self.trainers for p in parameters_of(trainer)}
-        weights = [weight for weight, _ in self.pieces]
+        self.states = {p: OptimizerState(t, p) for t in self.trainers for p in parameters_of(t)}
         named = [(OF_HEAD + name, param) for name, param in _named(head)]
         if backbone is not None:
             if not isinstance(backbone, mx.gluon.Block):
@@ -70,14 +63,16 @@ class Job:
                 )
             named += [(f"backbone.{name}", param) for name, param in _named(backbone)]
             known = {param for _, param in named}
-            named += _named_in_order([param for param in self.trainer_of if param not in known])
-        elif self.trainers and (left := [w for w in weights if w not in self.trainer_of]):
+            others = _named_in_order([param for param in self.states if param not in known])
+            named += [(f"trainer.{name}", param) for name, param in others]
+        elif self.trainers and (left := [w for w in self.centres if w not in self.states]):
             raise ValueError(
                 f"{caller}: trainer must be the one that updates {left[0].name}, got one without it"
             )
-        first_names = {param: name for name, param in reversed(named) if param not in weights}
-        self.parameters = {name: p for name, p in named if first_names.get(p) == name}
-        self.statistics = set(filter(is_statistic, self.parameters.values()))
+        self.names = dict.fromkeys(self.centres, CENTRES)
+        for name, param in named:
+            self.names.setdefault(param, name)
+        self.parameters = {name: p for p, name in self.names.items() if p not in self.centres}
         for param in self.parameters.values():
             if ranks_of(param) is not None:
                 raise ValueError(
@@ -85,15 +80,11 @@ class Job:
                     "a checkpoint of its own, and a trainer of its own or no backbone="
                 )
 
-    def state_of(self, param: mx.gluon.Parameter) -> OptimizerState | None:
-        """Returns a parameter's share of the trainer that has it."""
-        trainer = self.trainer_of.get(param)
-        return None if trainer is None else OptimizerState(trainer, param)
-
     @property
-    def all_parameters(self) -> list[mx.gluon.Parameter]:
-        """The weights, and the others."""
-        return [*(weight for weight, _ in self.pieces), *self.parameters.values()]
+    def by_name(self) -> dict[str, mx.gluon.Parameter]:
+        """All parameters, with the first shard standing for the centres."""
+        first = {CENTRES: next(iter(self.centres))} if self.centres else {}
+        return {**first, **self.parameters}
 
 
 def exchange_of(caller: str, head: mx.gluon.Block, comm: Any, timeout: float) -> Exchange:
@@ -160,29 +151,25 @@ def in_blocks(array: mx.nd.NDArray, block_rows: int) -> Iterator[NDArray[Any]]:
         yield dense[start : min(start + block_rows, len(dense))].asnumpy()
 
 
-def _layout(
-    caller: str, head: mx.gluon.Block
-) -> tuple[list[tuple[mx.gluon.Parameter, range]], int, int]:
+def _layout(caller: str, head: mx.gluon.Block) -> tuple[dict[mx.gluon.Parameter, range], int, int]:
     if isinstance(head, MarginSoftmaxLoss):
         heights = [weight.shape[0] for weight in head.weights]
         each = sum(heights) // len(head.classes)
         bounds = list(itertools.accumulate(heights, initial=head.classes.start * each))
-        return (
-            list(zip(head.weights, map(range, bounds, bounds[1:]))),
-            head.num_classes * each,
-            each,
-        )
+        rows = map(range, bounds, bounds[1:])
+        return dict(zip(head.weights, rows)), head.num_classes * each, each
     weight = getattr(head, "weight", None)
     if not isinstance(weight, mx.gluon.Parameter) or len(weight.shape or ()) != 2:
         raise TypeError(
             f"{caller}: head must have a matrix Parameter named weight, got {type(head).__name__}"
         )
-    return [(weight, range(weight.shape[0]))], weight.shape[0], 1
+    return {weight: range(weight.shape[0])}, weight.shape[0], 1
 
 
 def _as_trainers(caller: str, given: Trainers) -> list[mx.gluon.Trainer]:
-    listed = isinstance(given, (list, tuple))
-    trainers = [] if given is None else list(given) if listed else [given]
+    if given is None:
+        return []
+    trainers = list(given) if isinstance(given, (list, tuple)) else [given]
     for trainer in trainers:
         if not isinstance(trainer, mx.gluon.Trainer):
             raise TypeError(
@@ -207,17 +194,15 @@ def _named(block: Any) -> list[tuple[str, mx.gluon.Parameter]]:
     named = [(name, param) for name, param in places_in(block).items() if param not in unplaced]
     known = {param for _, param in named}
     others = [param for param in block.collect_params().values() if param not in known]
-    return named + _named_in_order(others, prefix="")
+    return named + _named_in_order(others)
 
 
-def _named_in_order(
-    params: list[mx.gluon.Parameter], prefix: str = "trainer."
-) -> list[tuple[str, mx.gluon.Parameter]]:
+def _named_in_order(params: list[mx.gluon.Parameter]) -> list[tuple[str, mx.gluon.Parameter]]:
     """Names parameters that have no place. dense9_bias and dense10_bias are dense_bias#0 and #1."""
     seen: collections.Counter[str] = collections.Counter()
     named = []
     for param in sorted(params, key=lambda p: [int(n) for n in re.findall("[0-9]+", p.name)]):
         kind = re.sub("[0-9]+", "", param.name)
-        named.append((f"{prefix}{kind}#{seen[kind]}", param))
+        named.append((f"{kind}#{seen[kind]}", param))
         seen[kind] += 1
     return named

@@ -21,7 +21,7 @@ from ..._mpi.link import DEFAULT_TIMEOUT
 from ..._mxnet.optimizer_state import require_settable
 from ...errors import CheckpointError
 from . import files, restore
-from .job import OF_HEAD, Job, Trainers, as_path, exchange_of, stage
+from .job import Job, Trainers, as_path, exchange_of, stage
 from .settings import changes, settings_of
 
 
@@ -90,7 +90,7 @@ def load_checkpoint(
     with stage(exchange, exchange.caller):
         folder = as_path(exchange.caller, folder)
         job = Job(exchange.caller, head, trainer, backbone, needs_head=backbone is None)
-        for param in job.all_parameters:
+        for param in job.names:
             require_settable(exchange.caller, param)
 
     deadline = time.monotonic() + exchange.timeout
@@ -135,26 +135,29 @@ def _current_saves(exchange: Exchange, folder: Path) -> list[int | None]:
 def _read(
     exchange: Exchange, folder: Path, job: Job, allow_new_classes: bool
 ) -> tuple[files.Manifest, bytes, list[restore.Update]]:
-    own_rows = range(job.pieces[0][1].start, job.pieces[-1][1].stop) if job.pieces else range(0)
+    shards = list(job.centres.values())
+    own_rows = range(shards[0].start, shards[-1].stop) if shards else range(0)
     with stage(exchange, "reading") as agreement, files.Reader(folder, own_rows) as reader:
         agreement.same["the checkpoint's checksum"] = zlib.crc32(repr(reader.manifest).encode())
         restore.require_fit(reader, job, allow_new_classes)
         extra = reader.extra()
         with mx.autograd.pause():
-            updates = [restore.read_centres(reader, job, *piece) for piece in job.pieces]
+            updates = [restore.read_centres(reader, job, *piece) for piece in job.centres.items()]
             updates += restore.read_parameters(reader, job, exchange)
     return reader.manifest, extra, updates
 
 
 def _warn_of_gaps(folder: Path, manifest: files.Manifest, job: Job) -> None:
-    absent = [name.removeprefix(OF_HEAD) for name in job.parameters.keys() - manifest.parameters]
+    absent = [
+        name.removeprefix(files.OF_HEAD) for name in job.parameters.keys() - manifest.parameters
+    ]
     if absent:
         warnings.warn(
             f"{job.caller}: {folder} does not hold the head's {', '.join(sorted(absent))}, so the "
             "present values stay",
             stacklevel=3,
         )
-    left_out = job.trainer_of.keys() - job.all_parameters
+    left_out = job.states.keys() - job.names
     if manifest.has_backbone and not job.has_backbone and left_out:
         warnings.warn(
             f"{job.caller}: {folder} holds a backbone too, which is loaded only with backbone=",

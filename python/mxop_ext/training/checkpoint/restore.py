@@ -15,8 +15,8 @@ from ..._mxnet.optimizer_state import OptimizerState, map_arrays, named_arrays, 
 from ..._mxnet.parameters import finish_deferred, has_values, is_deferred
 from ...errors import CheckpointError
 from . import files
-from .files import Reader, type_name
-from .job import OF_HEAD, Job, columns_of, describe, has_stepped, listed
+from .files import CENTRES, OF_HEAD, Reader, type_name
+from .job import Job, columns_of, describe, has_stepped, listed
 
 
 @dataclasses.dataclass
@@ -53,7 +53,7 @@ class Update:
 
 def require_fit(reader: Reader, job: Job, allow_new_classes: bool) -> None:
     """Raises unless the centres, and the names of the other parameters, are the job's."""
-    if job.pieces:
+    if job.centres:
         _require_same_centres(reader, job, allow_new_classes)
     if job.has_backbone:
         _require_same_names(reader, job)
@@ -63,7 +63,7 @@ def _require_same_centres(reader: Reader, job: Job, allow_new_classes: bool) -> 
     def text(rows: int, each: int, width: int, dtype: str) -> str:
         return f"{rows // each} classes with sub_centers={each}, in_units={width}, dtype={dtype}"
 
-    folder, manifest, weight = reader.folder, reader.manifest, job.pieces[0][0]
+    folder, manifest, weight = reader.folder, reader.manifest, job.by_name[CENTRES]
     column = manifest.columns[0]
     width = weight.shape[1] if weight.shape[1] > 0 else column.row_shape[0]
     saved = (manifest.rows, manifest.sub_centers, column.row_shape[0], column.dtype)
@@ -97,7 +97,7 @@ def _require_same_names(reader: Reader, job: Job) -> None:
 
 def read_centres(reader: Reader, job: Job, weight: mx.gluon.Parameter, rows: range) -> Update:
     """Reads one shard."""
-    manifest, state = reader.manifest, job.state_of(weight)
+    manifest, state = reader.manifest, job.states.get(weight)
     saved_rows = range(rows.start, min(rows.stop, manifest.rows))
     shape = None if saved_rows == rows else (len(rows), *manifest.columns[0].row_shape)
     update = Update(weight, None, shape, state, None, manifest.optimizer)
@@ -144,11 +144,13 @@ def _read_parameter(
     contexts = len(param.list_ctx()) if is_initialized else 1
     count = contexts if entry.copies[rank] == contexts else 1
     values = [_to_mxnet(arrays[files.value_name(name, rank, copy)]) for copy in range(count)]
-    update = Update(param, values, _grown_shape(reader, job, name, values[0]), job.state_of(param))
+    update = Update(
+        param, values, _grown_shape(reader, job, name, values[0]), job.states.get(param)
+    )
     if update.state is None:
         return update
     # One that no trainer had, such as a frozen layer, starts afresh.
-    if entry.optimizer or not _holds_any_optimizer(reader.manifest):
+    if entry.optimizer or not any(reader.manifest.optimizers.values()):
         _require_same_optimizer(reader, entry.optimizer, update.state)
     update.counters = entry.optimizer
     if has_stepped(entry.optimizer):
@@ -176,10 +178,6 @@ def _grown_shape(reader: Reader, job: Job, name: str, saved: NDArray) -> tuple[i
             f"{dtype}{list(wanted)}"
         )
     return grown
-
-
-def _holds_any_optimizer(manifest: files.Manifest) -> bool:
-    return bool(manifest.optimizer) or any(e.optimizer for e in manifest.parameters.values())
 
 
 def _require_same_optimizer(

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from ..._mpi.exchange import Exchange
 from ..._mpi.link import DEFAULT_TIMEOUT
 from ..._mxnet.parameters import copies_of, has_values, trainer_of
+from ..._mxnet.statistics import is_statistic
 from ...errors import CheckpointError
 from . import files, guards
 from .files import Column, Manifest, ParameterEntry, ShardEntry
@@ -153,13 +154,13 @@ class _Centres:
     @classmethod
     def of(cls, job: Job) -> _Centres:
         shards, layouts = [], []
-        for weight, rows in job.pieces:
+        for weight, rows in job.centres.items():
             if not has_values(weight):
                 raise CheckpointError(
                     f"{weight.name} has no values yet: initialize the head, and call it or give it "
                     "in_units"
                 )
-            state = job.state_of(weight)
+            state = job.states.get(weight)
             arrays = {"weight": weight.list_data()[0], **(state.arrays() if state else {})}
             shards.append((rows, arrays))
             layouts.append((columns_of(arrays, len(rows)), state.counters() if state else None))
@@ -186,11 +187,10 @@ def _values(job: Job, rank: int) -> dict[str, NDArray[Any]]:
     """Returns all copies of the running statistics, which differ, and on rank 0 one of the rest."""
     arrays = {}
     for name, param in job.parameters.items():
-        is_statistic = param in job.statistics
-        if rank > 0 and not is_statistic:
+        if rank > 0 and not is_statistic(param):
             continue
         copies = copies_of(param)
-        for place, copy in enumerate(copies if is_statistic else copies[:1]):
+        for place, copy in enumerate(copies if is_statistic(param) else copies[:1]):
             arrays[files.value_name(name, rank, place)] = copy.asnumpy()
     return arrays
 
@@ -198,7 +198,7 @@ def _values(job: Job, rank: int) -> dict[str, NDArray[Any]]:
 def _states(job: Job) -> dict[str, NDArray[Any]]:
     arrays = {}
     for name, param in job.parameters.items():
-        state = job.state_of(param)
+        state = job.states.get(param)
         for part, array in (state.arrays(files.state_name(name)) if state else {}).items():
             if not isinstance(array, mx.nd.NDArray):
                 raise CheckpointError(f"the optimiser's {part} must be an array, got {array!r}")
@@ -215,7 +215,7 @@ def _entries(
     entries = {}
     for name, param in job.parameters.items():
         counts = (copies(name, rank) for rank in range(exchange.size))
-        state = job.state_of(param)
+        state = job.states.get(param)
         entries[name] = ParameterEntry(
             list(itertools.takewhile(bool, counts)), state.counters() if state else None
         )
@@ -223,8 +223,8 @@ def _entries(
 
 
 def _warn_of_other_trainers(job: Job) -> None:
-    for param in job.all_parameters if job.trainers else []:
-        if trainer_of(param) and param.grad_req != "null" and not job.state_of(param):
+    for param in job.names if job.trainers else []:
+        if trainer_of(param) and param.grad_req != "null" and not job.states.get(param):
             warnings.warn(
                 f"{job.caller}: {param.name} has another trainer, whose state is not saved. "
                 "Pass a list of all trainers",

@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 
 from ...gluon import ClassMarginFace, MarginSoftmaxLoss
-from .job import CENTRES, Job
+from .job import Job
 
 #: The settings of "head", and of each parameter that a trainer updates.
 Settings = Mapping[str, Mapping[str, Any]]
@@ -19,11 +19,10 @@ _MOST_NUMBERS = 8
 
 def settings_of(job: Job) -> dict[str, dict[str, Any]]:
     """Returns them as JSON's values."""
-    named = {CENTRES: job.pieces[0][0], **job.parameters} if job.pieces else job.parameters
     found = {"head": _of_head(job.head)}
-    for name, param in named.items():
-        if param in job.trainer_of and param.grad_req != "null":
-            found[name] = _of_trained(param, job.trainer_of[param].optimizer)
+    for name, param in job.by_name.items():
+        if param in job.states and param.grad_req != "null":
+            found[name] = _of_trained(param, job.states[param].optimizer)
     return {
         owner: {key: plain for key, value in own.items() if (plain := _plain(value)) is not None}
         for owner, own in found.items()
