@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import json
 import numbers
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -137,14 +138,16 @@ class Exchange:
         self._swap(values, parts)
         return result
 
-    def collect(self, content: bytes, sizes: Sequence[int]) -> list[bytes]:
-        """Returns all ranks' bytes on rank 0, and none elsewhere. `sizes` are their lengths."""
-        own = np.frombuffer(content, np.uint8)
-        values = [own, *[own[:0]] * (self.size - 1)]
+    def collect(self, value: Any) -> list[Any]:
+        """Returns all ranks' objects on rank 0, and none elsewhere. They may be of any size."""
+        own = np.frombuffer(pickle.dumps(value) if self.rank else b"", np.uint8)
+        sizes = self.gather(np.array([len(own)]), [1] * self.size).tolist()
+        outbox = [own, *[own[:0]] * (self.size - 1)]
         if self.rank > 0:
-            self.deal(values, [0] * self.size)
+            self.deal(outbox, [0] * self.size)
             return []
-        return [part.tobytes() for part in _split(self.deal(values, sizes), sizes)]
+        others = _split(self.deal(outbox, sizes), sizes)[1:]
+        return [value, *(pickle.loads(part.data) for part in others)]
 
     def sum(self, values: NDArray[Any]) -> None:
         """Sums an array over the ranks, in place. For the main thread only."""

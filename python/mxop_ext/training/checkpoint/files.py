@@ -39,6 +39,9 @@ _NEW_MANIFEST = "checkpoint.json.new"
 OWN_FILE = re.compile("|".join([r"shard-[0-9]{5,}\.bin", _EXTRA, _PARAMETERS, _NEW_MANIFEST]))
 _MOST_OPEN_AHEAD = 256  # A quarter of Linux's usual limit.
 
+#: The values that one rank saves of each parameter.
+Copies = Mapping[str, Sequence[NDArray[Any]]]
+
 
 def type_name(dtype: Any) -> str:
     """Returns NumPy's name for a type, or "bfloat16"."""
@@ -138,16 +141,17 @@ def state_name(parameter: str) -> str:
     return f"{parameter}:state"
 
 
-def pack(arrays: Mapping[str, NDArray[Any]]) -> bytes:
-    """Returns the arrays as an .npz file."""
+def pack(values: Sequence[Copies], states: Mapping[str, NDArray[Any]]) -> bytes:
+    """Returns each rank's values, and the optimisers' arrays, as an .npz file."""
+    arrays = {}
+    for rank, of_rank in enumerate(values):
+        for name, copies in of_rank.items():
+            arrays.update({value_name(name, rank, n): copy for n, copy in enumerate(copies)})
+        if rank == 0:
+            arrays.update(states)
     content = io.BytesIO()
     np.savez(content, **arrays)
     return content.getvalue()
-
-
-def unpack(content: bytes) -> Mapping[str, NDArray[Any]]:
-    """Returns the arrays of an .npz file. Each is decoded when it is asked for."""
-    return np.load(io.BytesIO(content), allow_pickle=False)
 
 
 def write_shard(path: Path, blocks: Iterable[NDArray[Any]]) -> int:
@@ -230,11 +234,9 @@ class Reader(contextlib.ExitStack):
         return self._whole(_EXTRA, self.manifest.extra_bytes, self.manifest.extra_crc32)
 
     def parameters(self) -> Mapping[str, NDArray[Any]]:
-        """Returns the arrays of all parameters but the centres."""
-        manifest = self.manifest
-        return unpack(
-            self._whole(_PARAMETERS, manifest.parameters_bytes, manifest.parameters_crc32)
-        )
+        """Returns the arrays of all but the centres. Each is decoded when it is asked for."""
+        size, checksum = self.manifest.parameters_bytes, self.manifest.parameters_crc32
+        return np.load(io.BytesIO(self._whole(_PARAMETERS, size, checksum)), allow_pickle=False)
 
     def rows(self, column: int, rows: range) -> Iterator[tuple[int, NDArray[Any]]]:
         """Yields some rows of a column in pieces, each with its offset from the first of them."""

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
-import json
 import numbers
 import os
 import warnings
@@ -16,7 +14,6 @@ from typing import Any
 import mxnet as mx
 from numpy.typing import NDArray
 
-from ..._mpi.exchange import Exchange
 from ..._mpi.link import DEFAULT_TIMEOUT
 from ..._mxnet.parameters import copies_of, has_values, trainer_of
 from ..._mxnet.statistics import is_statistic
@@ -79,62 +76,56 @@ def save_checkpoint(
     """
     exchange = exchange_of("save_checkpoint", head, comm, timeout)
     caller, leads = exchange.caller, exchange.rank == 0
+    # Of another rank's copy of the head, only the statistics are saved.
+    writes = leads or comm is None
     with stage(exchange, caller) as agreement:
         path = as_path(caller, folder)
-        if leads or comm is None:
+        if writes:
             if not isinstance(step, numbers.Integral) or int(step) < 0:
                 raise ValueError(f"{caller}: step must be an integer >= 0, got {step!r}")
             if not isinstance(extra, (bytes, bytearray)):
                 raise TypeError(f"{caller}: extra must be bytes, got {type(extra).__name__}")
         job = Job(caller, head, trainer, backbone)
-        # Of another rank's copy, only the statistics are saved.
-        centres = _Centres.of(job) if leads or comm is None else _Centres([], [], None)
+        columns: list[Column]
+        columns, counters = _layout_of_centres(job) if writes else ([], None)
         guards.require_finite(job)
         if comm is None:
             agreement.same = {
                 "step": int(step),
-                "the optimiser": centres.counters,
-                "the arrays": describe(centres.columns),
+                "the optimiser": counters,
+                "the arrays": describe(columns),
                 "whether there is a backbone": job.has_backbone,
             }
-        arrays = _values(job, exchange.rank)
-        if leads:
-            arrays.update(_states(job))
-        statistics = b"" if leads else files.pack(arrays)
+        own_values, states = _values(job, leads), _states(job) if leads else {}
         own = guards.checksums(job, with_centres=comm is not None) if exchange.size > 1 else {}
-        checksums = json.dumps(own).encode()
-        agreement.mine = len(statistics), len(checksums)
-    statistics_sizes, checksums_sizes = zip(*agreement.all)
-    for content in exchange.collect(statistics, statistics_sizes)[1:]:
-        arrays.update(files.unpack(content))
-    of_ranks = [json.loads(content) for content in exchange.collect(checksums, checksums_sizes)]
+    values, checksums = exchange.collect(own_values), exchange.collect(own)
 
     with contextlib.ExitStack() as lock:
         with stage(exchange, "making the folder") as begun:
             if leads:
-                guards.require_equal_ranks(of_ranks)
+                guards.require_equal_ranks(checksums)
                 # The other ranks must hear of a refusal before they give up on this one.
                 begun.mine = lock.enter_context(new_save(path, exchange.timeout / 2))
                 if not overwrite:
                     guards.require_no_less(path, job, step, extra)
                 _warn_of_other_trainers(job)
         with stage(exchange, "writing shards") as written:
-            written.mine = centres.write(path, begun.all[0], exchange.rank)
+            written.mine = _write(job, columns, path, begun.all[0], exchange.rank) if writes else []
         with stage(exchange, "committing"):
             if leads:
-                parameters = files.pack(arrays)
+                parameters = files.pack(values, states)
                 manifest = Manifest(
                     save=begun.mine,
                     step=int(step),
                     sub_centers=job.sub_centers,
-                    block_rows=centres.block_rows,
-                    columns=centres.columns,
+                    block_rows=_block_rows(columns),
+                    columns=columns,
                     shards=[ShardEntry(*entry) for entries in written.all for entry in entries],
-                    optimizer=centres.counters,
+                    optimizer=counters,
                     extra_bytes=len(extra),
                     extra_crc32=zlib.crc32(extra),
                     has_backbone=job.has_backbone,
-                    parameters=_entries(job, arrays, exchange),
+                    parameters={name: _entry(job, name, values) for name in job.parameters},
                     parameters_bytes=len(parameters),
                     parameters_crc32=zlib.crc32(parameters),
                     settings=settings_of(job),
@@ -143,56 +134,51 @@ def save_checkpoint(
                 lock.close()  # So that no rank returns to a folder that is still locked.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Centres:
-    """This process's shards, as rows and arrays, and what they have in common."""
-
-    shards: list[tuple[range, dict[str, mx.nd.NDArray]]]
-    columns: list[Column]
-    counters: dict[str, Any] | None
-
-    @classmethod
-    def of(cls, job: Job) -> _Centres:
-        shards, layouts = [], []
-        for weight, rows in job.centres.items():
-            if not has_values(weight):
-                raise CheckpointError(
-                    f"{weight.name} has no values yet: initialize the head, and call it or give it "
-                    "in_units"
-                )
-            state = job.states.get(weight)
-            arrays = {"weight": weight.list_data()[0], **(state.arrays() if state else {})}
-            shards.append((rows, arrays))
-            layouts.append((columns_of(arrays, len(rows)), state.counters() if state else None))
-        if any(layout != layouts[0] for layout in layouts):
-            raise CheckpointError("the optimiser must have updated all of the head's shards alike")
-        return cls(shards, *layouts[0])
-
-    @property
-    def block_rows(self) -> int:
-        return max(1, files.BLOCK_BYTES // max(column.row_bytes for column in self.columns))
-
-    def write(self, folder: Path, save: int, rank: int) -> list[list[int]]:
-        """Returns the fields of each file's ShardEntry."""
-        entries = []
-        for place, (rows, arrays) in enumerate(self.shards):
-            path = files.shard_path(folder, save, rank * len(self.shards) + place)
-            blocks = (b for array in arrays.values() for b in in_blocks(array, self.block_rows))
-            checksum = files.write_shard(path, blocks)
-            entries.append([rows.start, rows.stop, checksum])
-        return entries
+def _layout_of_centres(job: Job) -> tuple[list[Column], dict[str, Any] | None]:
+    """Returns the columns and the optimiser's counters, which all shards have in common."""
+    layouts = []
+    for weight, rows in job.centres.items():
+        if not has_values(weight):
+            raise CheckpointError(
+                f"{weight.name} has no values yet: initialize the head, and call it or give it "
+                "in_units"
+            )
+        layouts.append((columns_of(_shard(job, weight), len(rows)), _counters(job, weight)))
+    if any(layout != layouts[0] for layout in layouts):
+        raise CheckpointError("the optimiser must have updated all of the head's shards alike")
+    return layouts[0]
 
 
-def _values(job: Job, rank: int) -> dict[str, NDArray[Any]]:
+def _shard(job: Job, weight: mx.gluon.Parameter) -> dict[str, mx.nd.NDArray]:
+    state = job.states[weight].arrays() if weight in job.states else {}
+    return {"weight": weight.list_data()[0], **state}
+
+
+def _counters(job: Job, param: mx.gluon.Parameter) -> dict[str, Any] | None:
+    return job.states[param].counters() if param in job.states else None
+
+
+def _block_rows(columns: list[Column]) -> int:
+    return max(1, files.BLOCK_BYTES // max(column.row_bytes for column in columns))
+
+
+def _write(job: Job, columns: list[Column], folder: Path, save: int, rank: int) -> list[list[int]]:
+    """Writes this process's shards. Returns the fields of each one's ShardEntry."""
+    entries, step = [], _block_rows(columns)
+    for index, (weight, rows) in enumerate(job.centres.items(), rank * len(job.centres)):
+        blocks = (b for array in _shard(job, weight).values() for b in in_blocks(array, step))
+        checksum = files.write_shard(files.shard_path(folder, save, index), blocks)
+        entries.append([rows.start, rows.stop, checksum])
+    return entries
+
+
+def _values(job: Job, leads: bool) -> files.Copies:
     """Returns all copies of the running statistics, which differ, and on rank 0 one of the rest."""
-    arrays = {}
-    for name, param in job.parameters.items():
-        if rank > 0 and not is_statistic(param):
-            continue
-        copies = copies_of(param)
-        for place, copy in enumerate(copies if is_statistic(param) else copies[:1]):
-            arrays[files.value_name(name, rank, place)] = copy.asnumpy()
-    return arrays
+    return {
+        name: [copy.asnumpy() for copy in copies_of(param)[: None if is_statistic(param) else 1]]
+        for name, param in job.parameters.items()
+        if leads or is_statistic(param)
+    }
 
 
 def _states(job: Job) -> dict[str, NDArray[Any]]:
@@ -206,25 +192,14 @@ def _states(job: Job) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def _entries(
-    job: Job, arrays: dict[str, NDArray[Any]], exchange: Exchange
-) -> dict[str, ParameterEntry]:
-    def copies(name: str, rank: int) -> int:
-        return next(n for n in itertools.count() if files.value_name(name, rank, n) not in arrays)
-
-    entries = {}
-    for name, param in job.parameters.items():
-        counts = (copies(name, rank) for rank in range(exchange.size))
-        state = job.states.get(param)
-        entries[name] = ParameterEntry(
-            list(itertools.takewhile(bool, counts)), state.counters() if state else None
-        )
-    return entries
+def _entry(job: Job, name: str, values: list[files.Copies]) -> ParameterEntry:
+    counts = itertools.takewhile(bool, (len(of_rank.get(name, ())) for of_rank in values))
+    return ParameterEntry(list(counts), _counters(job, job.parameters[name]))
 
 
 def _warn_of_other_trainers(job: Job) -> None:
     for param in job.names if job.trainers else []:
-        if trainer_of(param) and param.grad_req != "null" and not job.states.get(param):
+        if trainer_of(param) and param.grad_req != "null" and param not in job.states:
             warnings.warn(
                 f"{job.caller}: {param.name} has another trainer, whose state is not saved. "
                 "Pass a list of all trainers",
