@@ -144,9 +144,14 @@ def has_stepped(counters: dict[str, Any] | None) -> bool:
     return counters is not None and counters["updates"] is not None
 
 
+def as_dense(array: mx.nd.NDArray) -> mx.nd.NDArray:
+    """Returns a dense legacy array: a view if it can be, and otherwise a copy."""
+    return array.as_nd_ndarray() if array.stype == "default" else array.tostype("default")
+
+
 def in_blocks(array: mx.nd.NDArray, block_rows: int) -> Iterator[NDArray[Any]]:
     """Yields an array that may be too large to copy at once."""
-    dense = array.as_nd_ndarray() if array.stype == "default" else array.tostype("default")
+    dense = as_dense(array)
     for start in range(0, len(dense), block_rows):
         yield dense[start : min(start + block_rows, len(dense))].asnumpy()
 

@@ -10,6 +10,7 @@ import os
 import time
 import warnings
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -107,8 +108,8 @@ def load_checkpoint(
             if current == before or any(late.all):
                 raise
     if exchange.rank == 0:
-        _warn_of_gaps(folder, manifest, job)
-        _warn_of_constants(job, updates)
+        for text in _surprises(folder, manifest, job, updates):
+            warnings.warn(f"{job.caller}: {text}", stacklevel=2)
     with mx.autograd.pause():
         while updates:  # Each one's memory is let go as soon as it is in place.
             updates.pop(0).install()
@@ -140,42 +141,28 @@ def _read(
     with stage(exchange, "reading") as agreement, files.Reader(folder, own_rows) as reader:
         agreement.same["the checkpoint's checksum"] = zlib.crc32(repr(reader.manifest).encode())
         restore.require_fit(reader, job, allow_new_classes)
-        extra = reader.extra()
         with mx.autograd.pause():
-            updates = [restore.read_centres(reader, job, *piece) for piece in job.centres.items()]
-            updates += restore.read_parameters(reader, job, exchange)
-    return reader.manifest, extra, updates
+            return reader.manifest, reader.extra(), restore.read(reader, job, exchange)
 
 
-def _warn_of_gaps(folder: Path, manifest: files.Manifest, job: Job) -> None:
-    absent = [
-        name.removeprefix(files.OF_HEAD) for name in job.parameters.keys() - manifest.parameters
-    ]
-    if absent:
-        warnings.warn(
-            f"{job.caller}: {folder} does not hold the head's {', '.join(sorted(absent))}, so the "
-            "present values stay",
-            stacklevel=3,
-        )
-    left_out = job.states.keys() - job.names
-    if manifest.has_backbone and not job.has_backbone and left_out:
-        warnings.warn(
-            f"{job.caller}: {folder} holds a backbone too, which is loaded only with backbone=",
-            stacklevel=3,
-        )
-
-
-def _warn_of_constants(job: Job, updates: list[restore.Update]) -> None:
-    """A constant, such as the classes' margins, is also a setting, which may have been changed."""
+def _surprises(
+    folder: Path, manifest: files.Manifest, job: Job, updates: list[restore.Update]
+) -> Iterator[str]:
+    """Describes what a load leaves out or replaces that the caller may not expect."""
+    if absent := job.parameters.keys() - manifest.parameters:
+        names = ", ".join(sorted(name.removeprefix(files.OF_HEAD) for name in absent))
+        yield f"{folder} does not hold the head's {names}, so the present values stay"
+    if manifest.has_backbone and not job.has_backbone and job.states.keys() - job.names:
+        yield f"{folder} holds a backbone too, which is loaded only with backbone="
+    # A constant, such as the classes' margins, is also a setting, which may have been changed.
     for update in updates:
         if isinstance(update.param, mx.gluon.Constant) and update.values:
             saved = np.atleast_1d(update.values[0].asnumpy())
-            own = np.atleast_1d(update.param.value.asnumpy())[: len(saved)]
-            if not np.array_equal(saved, own := own.astype(saved.dtype)):
+            own = np.atleast_1d(update.param.value.asnumpy())[: len(saved)].astype(saved.dtype)
+            if not np.array_equal(saved, own):
                 first = np.argmax(saved != own)
-                warnings.warn(
-                    f"{job.caller}: {update.param.name} gets the saved values, in place of those "
-                    f"that it was made with, such as {saved.flat[first]!s} for "
-                    f"{own.flat[first]!s}. To keep those, set them after the load",
-                    stacklevel=3,
+                yield (
+                    f"{update.param.name} gets the saved values, in place of those that it was "
+                    f"made with, such as {saved.flat[first]!s} for {own.flat[first]!s}. To keep "
+                    "those, set them after the load"
                 )

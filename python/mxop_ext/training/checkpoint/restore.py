@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Callable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -16,7 +16,7 @@ from ..._mxnet.parameters import finish_deferred, has_values, is_deferred
 from ...errors import CheckpointError
 from . import files
 from .files import CENTRES, OF_HEAD, Reader, type_name
-from .job import Job, columns_of, describe, has_stepped, listed
+from .job import Job, as_dense, columns_of, describe, has_stepped, listed
 
 
 @dataclasses.dataclass
@@ -24,19 +24,19 @@ class Update:
     """What is to replace one parameter's value and state."""
 
     param: mx.gluon.Parameter
-    #: One for all contexts, or one for each. None if all of a shard's classes are new.
-    values: list[NDArray] | None
+    #: One for all contexts, or one for each. Empty if all of a shard's classes are new.
+    values: list[NDArray]
     #: The whole shape if there are new classes, in which case the arrays are only the first rows.
-    grown_shape: tuple[int, ...] | None = None
-    state: OptimizerState | None = None
+    grown_shape: tuple[int, ...] | None
+    state: OptimizerState | None
+    counters: dict[str, Any] | None
+    #: The state's arrays, in the optimiser's own tuples.
     nest: Any = None
-    counters: dict[str, Any] | None = None
 
     def install(self) -> None:
         """Puts them in place."""
         if self.grown_shape is not None:
             self._add_new_classes(self.grown_shape)
-        assert self.values
         set_values(self.param, self.values)
         if self.state is not None:
             self.state.replace(self.nest, self.counters)
@@ -57,6 +57,15 @@ def require_fit(reader: Reader, job: Job, allow_new_classes: bool) -> None:
         _require_same_centres(reader, job, allow_new_classes)
     if job.has_backbone:
         _require_same_names(reader, job)
+
+
+def read(reader: Reader, job: Job, exchange: Exchange) -> list[Update]:
+    """Reads the job's parameters. One that had no value when it was saved is left as it is."""
+    updates = [_read_shard(reader, job, weight) for weight in job.centres]
+    entries = reader.manifest.parameters
+    names = [name for name in job.parameters if name in entries and entries[name].copies]
+    arrays = reader.parameters() if names else {}
+    return updates + [_read_parameter(reader, job, exchange, name, arrays) for name in names]
 
 
 def _require_same_centres(reader: Reader, job: Job, allow_new_classes: bool) -> None:
@@ -95,41 +104,25 @@ def _require_same_names(reader: Reader, job: Job) -> None:
         raise CheckpointError(f"{folder} holds {listed(surplus)}, which this job lacks")
 
 
-def read_centres(reader: Reader, job: Job, weight: mx.gluon.Parameter, rows: range) -> Update:
-    """Reads one shard."""
-    manifest, state = reader.manifest, job.states.get(weight)
-    saved_rows = range(rows.start, min(rows.stop, manifest.rows))
-    shape = None if saved_rows == rows else (len(rows), *manifest.columns[0].row_shape)
-    update = Update(weight, None, shape, state, None, manifest.optimizer)
+def _read_shard(reader: Reader, job: Job, weight: mx.gluon.Parameter) -> Update:
+    manifest, rows, state = reader.manifest, job.centres[weight], job.states.get(weight)
+    column, *of_state = manifest.columns
+    saved = range(rows.start, min(rows.stop, manifest.rows))
+    grown_shape = None if saved == rows else (len(rows), *column.row_shape)
+    update = Update(weight, [], grown_shape, state, manifest.optimizer)
     if state is not None:
         _require_same_optimizer(reader, manifest.optimizer, state)
-    if not saved_rows:
+    if not saved:
         return update
-
-    def read(index: int, out: NDArray | None = None) -> NDArray:
-        column = manifest.columns[index]
-        if out is None:
-            out = mx.nd.empty((len(saved_rows), *column.row_shape), mx.cpu(), column.stored_type)
-        for offset, piece in reader.rows(index, saved_rows):
-            out[offset : offset + len(piece)][:] = piece
-        return out
-
-    update.values = [read(0)]
+    empty = mx.nd.empty((len(saved), *column.row_shape), mx.cpu(), column.stored_type)
+    update.values = [_filled(empty, reader.rows(0, saved))]
     if state is not None and has_stepped(manifest.optimizer):
         nest = state.fresh(update.values[0])
-        wanted = columns_of(named_arrays(nest), len(saved_rows))
-        _require_same_state(reader, state, describe(manifest.columns[1:]), describe(wanted))
-        indices = {column.name: index for index, column in enumerate(manifest.columns)}
-        update.nest = _filled(nest, lambda name, out: read(indices[name], out))
+        wanted = columns_of(named_arrays(nest), len(saved))
+        _require_same_state(reader, state, describe(of_state), describe(wanted))
+        pieces = {part.name: reader.rows(index, saved) for index, part in enumerate(of_state, 1)}
+        update.nest = map_arrays(nest, lambda name, array: _filled(array, pieces[name]))
     return update
-
-
-def read_parameters(reader: Reader, job: Job, exchange: Exchange) -> list[Update]:
-    """Reads all but the centres. One that had no value when it was saved is left as it is."""
-    entries = reader.manifest.parameters
-    names = [name for name in job.parameters if name in entries and entries[name].copies]
-    arrays = reader.parameters() if names else {}
-    return [_read_parameter(reader, job, exchange, name, arrays) for name in names]
 
 
 def _read_parameter(
@@ -144,20 +137,16 @@ def _read_parameter(
     contexts = len(param.list_ctx()) if is_initialized else 1
     count = contexts if entry.copies[rank] == contexts else 1
     values = [_to_mxnet(arrays[files.value_name(name, rank, copy)]) for copy in range(count)]
-    update = Update(
-        param, values, _grown_shape(reader, job, name, values[0]), job.states.get(param)
-    )
-    if update.state is None:
-        return update
+    state, grown_shape = job.states.get(param), _grown_shape(reader, job, name, values[0])
+    update = Update(param, values, grown_shape, state, entry.optimizer)
     # One that no trainer had, such as a frozen layer, starts afresh.
-    if entry.optimizer or not any(reader.manifest.optimizers.values()):
-        _require_same_optimizer(reader, entry.optimizer, update.state)
-    update.counters = entry.optimizer
-    if has_stepped(entry.optimizer):
-        prefix, nest = files.state_name(name), update.state.fresh(values[0])
+    if state is not None and (entry.optimizer or not any(reader.manifest.optimizers.values())):
+        _require_same_optimizer(reader, entry.optimizer, state)
+    if state is not None and has_stepped(entry.optimizer):
+        prefix, nest = files.state_name(name), state.fresh(values[0])
         saved = {part: arrays[part] for part in arrays if part.startswith(prefix)}
-        _require_same_state(reader, update.state, *map(_text, (saved, named_arrays(nest, prefix))))
-        update.nest = _filled(nest, lambda part, _: _to_mxnet(saved[part]), prefix)
+        _require_same_state(reader, state, _text(saved), _text(named_arrays(nest, prefix)))
+        update.nest = map_arrays(nest, lambda n, a: _stored_like(a, _to_mxnet(saved[n])), prefix)
     return update
 
 
@@ -198,32 +187,22 @@ def _require_same_state(reader: Reader, state: OptimizerState, saved: str, wante
         )
 
 
-def _filled(nest: Any, read: Callable[[str, NDArray | None], NDArray], name: str = "state") -> Any:
-    """Returns a state of the nest's form. `read` may fill the dense array that it is given."""
-
-    def fill(part: str, array: NDArray) -> NDArray:
-        if array.stype == "default":
-            return read(part, array)
-        return _stored_as(read(part, None), array.stype)
-
-    return map_arrays(nest, fill, name)
+def _filled(array: NDArray, pieces: Iterable[tuple[int, Any]]) -> NDArray:
+    """Returns the array with each piece's rows at their offset, in place if it is dense."""
+    dense = as_dense(array)
+    for offset, rows in pieces:
+        dense[offset : offset + len(rows)][:] = rows
+    return array if array.stype == "default" else _stored_like(array, dense)
 
 
 def _overlaid(whole: NDArray, first: NDArray | None) -> NDArray:
-    """Returns `whole` with its first rows replaced, in place if it is dense."""
-    if first is None:
-        return whole
-    if whole.stype != "default":
-        dense = _overlaid(whole.tostype("default"), first.tostype("default"))
-        return _stored_as(dense, whole.stype)
-    first.copyto(whole[: len(first)])
-    return whole
+    return whole if first is None else _filled(whole, [(0, as_dense(first))])
 
 
-def _stored_as(dense: NDArray, stype: str) -> NDArray:
+def _stored_like(model: NDArray, dense: NDArray) -> NDArray:
     """As ``tostype``, but keeps rows of zeros: optimisers index a row-sparse state as if dense."""
-    if stype != "row_sparse":
-        return dense.tostype(stype)
+    if model.stype != "row_sparse":
+        return dense if model.stype == "default" else dense.tostype(model.stype)
     rows = mx.nd.arange(len(dense), ctx=dense.ctx, dtype="int64")
     return mx.nd.sparse.row_sparse_array((dense, rows), dense.shape, dense.ctx, dense.dtype)
 
