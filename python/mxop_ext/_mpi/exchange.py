@@ -125,10 +125,8 @@ class Exchange:
     def hand_back(self, rows: NDArray[Any], counts: Sequence[int]) -> NDArray[Any]:
         """Sends each gathered row's values to its owner. Returns (ranks, own rows, ...)."""
         parts = _split(np.ascontiguousarray(rows), counts)
-        result = np.empty((self.size, *parts[self.rank].shape), rows.dtype)
-        result[self.rank] = parts[self.rank]
-        self._swap(parts, list(result))
-        return result
+        own = parts[self.rank]
+        return self.deal(parts, [len(own)] * self.size).reshape(self.size, *own.shape)
 
     def deal(self, values: Sequence[NDArray[Any]], counts: Sequence[int]) -> NDArray[Any]:
         """Sends the contiguous ``values[r]`` to rank r. Returns the rows that all ranks sent."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import itertools
 import json
 import math
 import os
@@ -178,15 +179,15 @@ def commit(folder: Path, manifest: Manifest, extra: bytes, parameters: bytes) ->
     for name, data in ((_EXTRA, extra), (_PARAMETERS, parameters), (_NEW_MANIFEST, text)):
         with _durable(subfolder / name) as file:
             file.write(data)
-    sync_folder(subfolder)
+    _sync_folder(subfolder)
     if (folder / MANIFEST).exists():
         try:
             read_manifest(folder)
         except CheckpointError:  # It may be another program's, or a later release's.
             os.replace(folder / MANIFEST, folder / f"{MANIFEST}.before-{subfolder.name}")
-    sync_folder(folder)
+    _sync_folder(folder)
     os.replace(subfolder / _NEW_MANIFEST, folder / MANIFEST)
-    sync_folder(folder)
+    _sync_folder(folder)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -273,7 +274,8 @@ class Reader(contextlib.ExitStack):
         """Yields the checked blocks that hold the rows, each with the number of its first row."""
         columns, step = self.manifest.columns, self.manifest.block_rows
         count, wanted = shard.stop - shard.start, columns[column]
-        file.seek(count * _row_bytes(columns))
+        *starts, end = itertools.accumulate((count * c.row_bytes for c in columns), initial=0)
+        file.seek(end)
         table = file.read()
         if zlib.crc32(table) != shard.crc32:
             raise CheckpointError(
@@ -283,7 +285,7 @@ class Reader(contextlib.ExitStack):
         checksums = np.frombuffer(table, _CHECKSUM).reshape(len(columns), -1)[column]
         for first in range(rows.start - (rows.start - shard.start) % step, rows.stop, step):
             offset, length = first - shard.start, min(step, shard.stop - first)
-            file.seek(count * _row_bytes(columns[:column]) + offset * wanted.row_bytes)
+            file.seek(starts[column] + offset * wanted.row_bytes)
             block = file.read(length * wanted.row_bytes)
             if zlib.crc32(block) != checksums[offset // step]:
                 raise CheckpointError(
@@ -293,17 +295,13 @@ class Reader(contextlib.ExitStack):
             yield first, np.frombuffer(block, wanted.stored_type).reshape(-1, *wanted.row_shape)
 
 
-def sync_folder(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     """Waits until the names in a folder are on the disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _row_bytes(columns: Sequence[Column]) -> int:
-    return sum(column.row_bytes for column in columns)
 
 
 def _open(path: Path) -> BinaryIO:

@@ -69,8 +69,7 @@ def load_checkpoint(
             need not be known yet.
         allow_new_classes: Lets the head have more classes than were saved. Those come last, keep
             their centres and start with a fresh optimiser's state.
-        comm: The mpi4py communicator whose ranks each have a copy of the head. All then get
-            the same checkpoint, or none does. A head with ``comm`` uses its own.
+        comm: As for :func:`save_checkpoint`. All ranks get the same checkpoint, or none does.
         timeout: How many seconds to wait for another rank. A head with ``comm`` uses its own.
 
     Raises:
