@@ -236,15 +236,6 @@ class TestRunningStatistics:
         self.skip(job)
         np.testing.assert_equal(everything_in(job), before)
 
-    def test_steps_within_one_recording(self):
-        job = Job(TWO[:1])
-        with mx.autograd.record():
-            job.backward()
-            job.trainer.step(6)
-            before = everything_in(job)
-            self.skip(job)
-        np.testing.assert_equal(everything_in(job), before)
-
     def test_a_trainer_need_not_have_them(self):
         job = Job(TWO[:1])
         job.backward()

@@ -45,11 +45,8 @@ def copy_before_use(data: Any, param: mx.gluon.Parameter, ctx: Any = None) -> mx
     """Every block gets its values here. A user's own statistic may be a mere frozen vector."""
     value = data(param, ctx)
     may_move = param._grad is None and not isinstance(param, mx.gluon.Constant)
-    if UNDOING and may_move and (is_statistic(param) or value.ndim < 2):
-        if not STEP.is_open and mx.autograd.is_recording():  # The last step was made within that.
-            STEP.begin()
-        if STEP.is_open:
-            STEP.use(param)
+    if may_move and STEP.is_open and (is_statistic(param) or value.ndim < 2):
+        STEP.use(param)
     return value
 
 
