@@ -13,7 +13,8 @@ import pytest
 from controls import GPUS
 
 import checks
-from mxop_ext import gluon
+from mxop_ext import gluon, training
+from mxop_ext.ops.squares import sums_of_squares
 from records.margin_softmax_loss import RECORD
 
 CLASSES, DIM = 10, 6
@@ -132,3 +133,29 @@ def test_each_shard_works_on_its_own_device(name, devices):
         assert counts["products"] >= 3 if gpu in devices else not counts
     for results in (losses, [part.grad for part in data], [w.grad() for w in head.weights]):
         assert [result.context for result in results] == devices
+
+
+@pytest.mark.filterwarnings("ignore:Trainer")
+@pytest.mark.parametrize("norm", [0.5, np.nan])
+def test_a_trainer_takes_each_shards_norm_on_its_gpu(norm, monkeypatch):
+    """MXNet's kernels join the sums, so the norm has no value here, and each outcome is forced."""
+    take_norm = training.trainer.joint_norm
+    monkeypatch.setattr(training.trainer, "joint_norm", lambda *given: (take_norm(*given), norm)[1])
+    net, head = mx.gluon.nn.Dense(DIM, in_units=DIM), make("ada", devices=GPUS)
+    net.initialize(ctx=GPUS)
+    trainer = gluon.Trainer({**net.collect_params(), **head.collect_params()}, "sgd", max_norm=0.1)
+    for _ in range(2):
+        with mx.autograd.record():
+            losses = head([net(array(DATA, at)) for at in GPUS], [array(LABEL, at) for at in GPUS])
+        mx.autograd.backward(losses)
+        with controls.counting(GPUS[:1]) as first, controls.counting(GPUS[1:]) as second:
+            trainer.step(16)
+        assert first["launches"] > second["launches"] >= 1  # The first also has the backbone's.
+    assert trainer.skipped_steps == 2 * np.isnan(norm)
+
+
+def test_the_rows_of_a_sparse_gradient_are_read_on_its_gpu(gpu):
+    sparse = mx.nd.array(DATA, mx.cpu()).tostype("row_sparse").copyto(gpu)
+    with controls.counting([gpu]) as counts:
+        sums_of_squares([sparse])
+    assert counts["launches"] >= 1

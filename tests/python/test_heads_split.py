@@ -251,6 +251,7 @@ def test_checkpoints_load_on_any_devices(tmp_path):
         checks.assert_close(go_on(head, trainer), wanted, 16)
 
 
+@pytest.mark.filterwarnings("ignore:Trainer")
 @pytest.mark.parametrize("rate", [1, 0.5])
 def test_an_overflow_on_any_device_skips_the_whole_step(rate):
     head = make(CASES["filtered"], devices=TWO, sample_rate=rate)
