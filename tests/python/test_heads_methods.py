@@ -1,5 +1,6 @@
 """What every head has: an assignable margin and scale, topk and set_centres."""
 
+import copy
 import functools
 
 import mxnet as mx
@@ -116,6 +117,27 @@ def test_an_assignment_reaches_a_block_that_has_the_head_for_no_child():
     parent.infer_shape(*map(to_nd, ROW))  # Which already makes the graph.
     head.margin = 0
     np.testing.assert_allclose(checks.evaluate(parent, ROW)[0], 12.8, rtol=1e-5)
+
+
+def test_an_assignment_reaches_the_copy_of_a_traced_parent():
+    class Parent(mx.gluon.HybridBlock):
+        def hybrid_forward(self, F, *inputs):
+            return self.head(*inputs)
+
+    parent = Parent()
+    parent.head = started(gluon.ArcFace(2), np.eye(2))
+    parent.hybridize()
+    parent.infer_shape(*map(to_nd, ROW))
+    other = copy.deepcopy(parent)
+    other.head.margin = 0
+    np.testing.assert_allclose(checks.evaluate(other, ROW)[0], 12.8, rtol=1e-5)
+
+
+def test_a_bad_first_batch_is_an_mxnet_error_too():
+    head = gluon.ArcFace(12)
+    head.initialize()
+    with pytest.raises(mx.MXNetError, match=r"label must have shape \(batch,\) = \(4,\)"):
+        head(mx.nd.ones((4, 2)), mx.nd.zeros(3))
 
 
 def test_an_array_of_margins_refuses_a_change_in_place():

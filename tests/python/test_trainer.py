@@ -1,5 +1,6 @@
 """A step of the package's trainer in one process, and what Gluon's shares with it."""
 
+import concurrent.futures
 import copy
 import functools
 
@@ -229,9 +230,9 @@ class TestRunningStatistics:
                 job.head(mx.nd.ones((2, 4)), mx.nd.zeros(2))
         else:
             job.backward()
-            job.net.save_parameters(f"{tmp_path}/net")
+            mxop_ext.save_checkpoint(tmp_path, job.head, None, backbone=job.net)
             job.backward()
-            job.net.load_parameters(f"{tmp_path}/net")
+            mxop_ext.load_checkpoint(tmp_path, job.head, backbone=job.net)
         before = everything_in(job)
         self.skip(job)
         np.testing.assert_equal(everything_in(job), before)
@@ -246,14 +247,59 @@ class TestRunningStatistics:
         self.skip(job, gluon.Trainer(job.head.weights, "sgd"))
         np.testing.assert_equal(everything_in(job), before)
 
-    def test_a_skip_leaves_the_steps_of_other_trainers(self):
+    @pytest.mark.parametrize("kind", [gluon.Trainer, mx.gluon.Trainer])
+    def test_another_model_and_a_skip_leave_each_other_alone(self, kind):
         job, other = Job(TWO[:1]), Job(TWO[:1])
-        for trainer in (other.trainer, mx.gluon.Trainer(other.params, "sgd")):
-            other.backward()
-            trainer.step(6)
-            before = everything_in(other)
-            self.skip(job)
-            np.testing.assert_equal(everything_in(other), before)
+        job.backward()
+        job.trainer.step(6)
+        before = everything_in(job)
+        job.backward(fault=np.nan)
+        other.trainer = kind(other.params, "sgd")
+        other.backward()
+        other.trainer.step(6)
+        other.backward()
+        others = everything_in(other)
+        self.skip(job)
+        np.testing.assert_equal([everything_in(job), everything_in(other)], [before, others])
+
+    def test_a_skip_never_undoes_steps_that_another_trainer_took_from_its_passes(self):
+        job = Job(TWO[:1])
+        seldom = gluon.Trainer(job.head.weights, "sgd")
+        for _ in range(3):
+            job.backward()
+            job.trainer.step(6)
+        before = everything_in(job)
+        self.skip(job, seldom)
+        np.testing.assert_equal(everything_in(job), before)
+
+    def test_passes_on_another_thread(self):
+        job = Job(TWO[:1])
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            for fault in (None, None, np.nan):
+                before = fault and everything_in(job)
+                pool.submit(job.backward, fault=fault).result()
+                job.trainer.step(6)
+        np.testing.assert_equal(everything_in(job), before)
+
+    def test_new_arrays_after_a_pass_without_a_step(self):
+        job = Job(TWO[:1], gluon.ArcFace)
+        job.backward()
+        job.net.cast("float32")
+        before = everything_in(job)
+        self.skip(job)
+        np.testing.assert_equal(everything_in(job), before)
+
+    @pytest.mark.parametrize("dtype", ["float32", "bool"])
+    def test_a_frozen_vector_that_the_program_changes_stays(self, dtype):
+        frozen = mx.gluon.Parameter("frozen", "null", 2, dtype, init="zeros")
+        frozen.initialize(ctx=TWO[0])
+        weight, trainer = one_weight(TWO[:1], gluon.Trainer)
+        with mx.autograd.record():
+            loss = weight.data() * frozen.data().astype("float32") * np.nan
+        loss.backward()
+        mx.nd.array([1, 1], dtype=dtype).copyto(frozen.data())
+        trainer.step(1)
+        assert frozen.data().asnumpy().all()
 
     def test_those_that_a_layer_sets_by_itself_over_several_passes(self):
         class Mean(mx.gluon.Block):
@@ -277,7 +323,7 @@ class TestRunningStatistics:
         assert values_of(own.mean) == [1]
 
     def test_those_of_an_imported_backbone(self, tmp_path):
-        job = Job(TWO[:1], hybrid=True)
+        job = Job(TWO[:1], gluon.ArcFace, hybrid=True)
         job.backward()
         job.net.export(f"{tmp_path}/net")
         files = f"{tmp_path}/net-symbol.json", "data", f"{tmp_path}/net-0000.params"

@@ -15,6 +15,8 @@ _traced_by: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] = weakref.WeakK
 
 def trace(get_graph: Any, block: mx.gluon.HybridBlock, *inputs: Any) -> Any:
     """Lets :func:`note_use` see whose graph is being made."""
+    if vars(block).get("_mxop_noted_as", id(block)) != id(block):
+        block._clear_cached_op()  # It is a deep copy, whose graph no head knows of.
     token = _tracing.set((*_tracing.get(), block))
     try:
         return get_graph(block, *inputs)
@@ -24,8 +26,9 @@ def trace(get_graph: Any, block: mx.gluon.HybridBlock, *inputs: Any) -> Any:
 
 def note_use(block: mx.gluon.HybridBlock) -> None:
     """Notes that the block's settings go into the graphs that are being made now, if any."""
-    if parents := _tracing.get():
-        _traced_by.setdefault(block, weakref.WeakSet()).update(parents)
+    for parent in _tracing.get():
+        _traced_by.setdefault(block, weakref.WeakSet()).add(parent)
+        parent._mxop_noted_as = id(parent)
 
 
 def drop_graphs(block: mx.gluon.HybridBlock) -> None:

@@ -1,8 +1,8 @@
 """Running statistics, such as BatchNorm's: which parameters they are, and how to undo a step's.
 
 They move in the forward or the backward pass, before anything is known of the step's gradient, and
-need not be among a trainer's parameters. So a step is taken to begin when autograd first records
-after any trainer's last one, and each statistic is copied before the step first uses it.
+need not be among a trainer's parameters. So each is copied before a recording first uses it. It
+then belongs to the next step of a trainer that has it, or has a parameter of that recording.
 """
 
 from __future__ import annotations
@@ -10,16 +10,43 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
 from .operators import operator_function
 
 #: The trainers that may undo a step. Without any, nothing is copied.
 UNDOING: weakref.WeakSet[Any] = weakref.WeakSet()
-#: Flat views of arrays, by their device and type.
-_Views = list[list[mx.nd.NDArray]]
+
+
+class _Recording(threading.local):
+    """This thread's outermost ``autograd.record()``, and the ids of its trained parameters."""
+
+    scope: Any = None
+    trained: set[int]
+
+
+class _Kept:
+    """One statistic's arrays, and where their copies are."""
+
+    def __init__(self, arrays: list[mx.nd.NDArray]) -> None:
+        self.arrays = arrays
+        self.views = [
+            (array.as_nd_ndarray().detach().reshape(-1), (array.ctx, array.dtype), array.size)
+            for array in arrays
+            if array.size and np.dtype(array.dtype).kind in "fiu"  # MXNet cannot join the others.
+        ]
+        #: For each view, the array that holds its copy, and where that begins.
+        self.places: dict[int, tuple[mx.nd.NDArray, int]] = {}
+        #: What the last recording that used it trains. None if there was none since the last step.
+        self.used_with: set[int] | None = None
+
+
+_recording = _Recording()
+_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
 
 
 def is_statistic(param: mx.gluon.Parameter) -> bool:
@@ -34,91 +61,72 @@ def import_graph(make: Any, block: mx.gluon.SymbolBlock, *args: Any, **kwargs: A
         block.params[name]._differentiable = False
 
 
-def begin_at_recording(set_recording: Any, switch: Any, previous: Any) -> int:
-    """Nothing else tells that a step begins."""
-    if switch.value and not STEP.is_open and UNDOING:
-        STEP.begin()
-    return set_recording(switch, previous)
+def enter_scope(enter: Any, scope: Any) -> None:
+    """Nothing else tells that a recording begins. The known statistics are copied at once."""
+    if scope._enter_is_record and _recording.scope is None and UNDOING:
+        _copy([kept for kept in _kept.values() if kept.used_with is None])
+        _recording.scope, _recording.trained = scope, set()
+    enter(scope)
 
 
-def copy_before_use(data: Any, param: mx.gluon.Parameter, ctx: Any = None) -> mx.nd.NDArray:
+def leave_scope(leave: Any, scope: Any, *error: Any) -> None:
+    """Nor that it ends."""
+    if scope is _recording.scope:
+        _recording.scope = None
+    leave(scope, *error)
+
+
+def note_use(data: Any, param: mx.gluon.Parameter, ctx: Any = None) -> mx.nd.NDArray:
     """Every block gets its values here. A user's own statistic may be a mere frozen vector."""
     value = data(param, ctx)
-    may_move = param._grad is None and not isinstance(param, mx.gluon.Constant)
-    if may_move and STEP.is_open and (is_statistic(param) or value.ndim < 2):
-        STEP.use(param)
+    if _recording.scope is None or isinstance(param, mx.gluon.Constant):
+        return value
+    if param._grad is not None:
+        _recording.trained.add(id(param))
+    elif is_statistic(param) or len(param._shape) < 2:
+        kept = _kept.get(param)
+        if kept is None or kept.arrays is not param._data:
+            kept = _kept[param] = _Kept(param._data)
+            _copy([kept])
+        kept.used_with = _recording.trained
     return value
 
 
-def forget_at_load(load: Any, param: mx.gluon.Parameter, *args: Any, **kwargs: Any) -> None:
-    """No skip may undo a load, as when a program goes back to a checkpoint in place of a step."""
-    if param in STEP.covered:
-        STEP.forget()
-    load(param, *args, **kwargs)
+def set_data(original: Any, param: mx.gluon.Parameter, data: Any) -> None:
+    """No skip may undo a load, or a value that the program sets outside its passes."""
+    original(param, data)
+    if _recording.scope is None and param in _kept:
+        _kept[param].used_with = None
 
 
-class _Step(threading.local):
-    """The values that statistics had before this thread's present or last step."""
-
-    def __init__(self) -> None:
-        self._last_batch: tuple[list[mx.nd.NDArray], _Views] = [], []
-        self._used: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.forget()
-
-    def forget(self) -> None:
-        """Leaves nothing to undo."""
-        self.is_open = False
-        #: The parameters that are copied, each with its copy unless that is in the batch.
-        self.covered: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._batch: Any = []
-
-    def begin(self) -> None:
-        """Copies those that the last step used, with two operators for each device and type."""
-        params, self._used = sorted(self._used, key=id), weakref.WeakSet()
-        arrays = [array for param in params for array in param._data or ()]
-        if list(map(id, arrays)) != list(map(id, self._last_batch[0])):
-            self._last_batch = arrays, _views_of(arrays)
-        self.is_open = True
-        self.covered = weakref.WeakKeyDictionary({param: [] for param in params if param._data})
-        self._batch = _copy(self._last_batch[1])
-
-    def use(self, param: mx.gluon.Parameter) -> None:
-        """Copies it, unless this step has done so."""
-        self._used.add(param)
-        if param not in self.covered:
-            self.covered[param] = _copy(_views_of(param._data))
-
-    def end(self, *, undo: bool) -> None:
-        """Has the next recording begin a step. Till then, another trainer may still undo this."""
-        for saved in [self._batch, *self.covered.values()] if undo else ():
-            _write_back(saved)
-        self.is_open = False
+def end_step(params: Iterable[mx.gluon.Parameter], *, undo: bool) -> None:
+    """Keeps or undoes the moves of the statistics that belong to a step of these parameters."""
+    own = set(map(id, params))
+    for param, kept in list(_kept.items()):
+        if kept.used_with is None or (id(param) not in own and own.isdisjoint(kept.used_with)):
+            continue
+        kept.used_with = None
+        for place, (joined, start) in kept.places.items() if undo else ():
+            view, _, size = kept.views[place]
+            # A frozen vector may as well be a teacher's, which the program has updated.
+            if is_statistic(param) or not np.isfinite(view.asnumpy()).all():
+                joined[start : start + size].copyto(view)
 
 
-STEP = _Step()
-
-
-def _views_of(arrays: list[mx.nd.NDArray]) -> _Views:
-    groups: dict[Any, list[mx.nd.NDArray]] = {}
-    for array in (array for array in arrays if array.size):
-        flat = array.as_nd_ndarray().detach().reshape(-1)
-        groups.setdefault((array.ctx, array.dtype), []).append(flat)
-    return list(groups.values())
-
-
-def _copy(groups: _Views) -> list[tuple[mx.nd.NDArray, list[mx.nd.NDArray]]]:
-    with mx.autograd.pause():
-        join = operator_function("Concat", mx.nd.NDArray)
-        saved = [(join(*views, dim=0), views) for views in groups]
-    # Under static_shape the engine takes a graph that moves a statistic for a mere reader, and
-    # would run it beside the copy. It does wait for a write.
-    _write_back(saved)
-    return saved
-
-
-def _write_back(saved: list[tuple[mx.nd.NDArray, list[mx.nd.NDArray]]]) -> None:
-    split = operator_function("_split_v2", mx.nd.NDArray)
-    for joined, views in saved:
+def _copy(statistics: list[_Kept]) -> None:
+    """Takes two operators for each device and type."""
+    groups: dict[Any, list[tuple[_Kept, int]]] = {}
+    for kept in statistics:
+        for place, (_, kind, _) in enumerate(kept.views):
+            groups.setdefault(kind, []).append((kept, place))
+    join, split = (operator_function(name, mx.nd.NDArray) for name in ("Concat", "_split_v2"))
+    for members in groups.values():
+        views, _, sizes = zip(*(kept.views[place] for kept, place in members))
+        starts = tuple(itertools.accumulate(sizes[:-1], initial=0))
         with mx.autograd.pause():
-            starts = tuple(itertools.accumulate(map(len, views[:-1]), initial=0))
-            split(joined, indices=starts, axis=0, out=views)
+            joined = join(*views, dim=0)
+            # Under static_shape the engine takes a graph that moves a statistic for a mere reader,
+            # and would run it beside the copy. It does wait for a write.
+            split(joined, indices=starts, axis=0, out=list(views))
+        for (kept, place), start in zip(members, starts):
+            kept.places[place] = joined, start

@@ -13,7 +13,7 @@ from .amp import adjust_loss_scale, loss_scaler_of
 from .gradients import Gradient, gradients_of, require_written
 from .optimizers import MOVING, repeats_itself, require_suitable
 from .parameters import HeadParameter, device_of
-from .statistics import STEP
+from .statistics import end_step
 
 #: Whether any gradient of some parameters is not finite, on any device or rank.
 OverflowTest = Callable[[Sequence[Any]], bool]
@@ -91,7 +91,7 @@ def update(
         _run_optimizer(trainer, gradients)
     for gradient in gradients:
         gradient.note_spent()
-    STEP.end(undo=False)
+    end_step(trainer._params, undo=False)
 
 
 def _indices(trainer: mx.gluon.Trainer) -> dict[mx.gluon.Parameter, int]:

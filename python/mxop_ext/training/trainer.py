@@ -16,7 +16,7 @@ from .._mxnet import amp
 from .._mxnet.gradients import Gradient, gradients_of, require_written
 from .._mxnet.optimizers import repeats_itself, require_suitable
 from .._mxnet.parameters import OVER_RANKS, is_deferred, ranks_of
-from .._mxnet.statistics import STEP, UNDOING, is_statistic
+from .._mxnet.statistics import UNDOING, end_step, is_statistic
 from .._mxnet.trainers import TrainerBase, parameters_of
 from ..ops.squares import sums_of_squares
 from . import replicas
@@ -101,7 +101,6 @@ class Trainer(TrainerBase):
             OVER_RANKS.update(self._copied)
             replicas.start_equal(self.ranks, self._copied)
         UNDOING.add(self)
-        STEP.forget()
 
     @property
     def max_norm(self) -> float | None:
@@ -154,10 +153,10 @@ class Trainer(TrainerBase):
         amp.adjust_loss_scale(self, not is_finite)
         if is_finite:
             self.run_optimizer(new, factor * self._clip(new))
-            _end_step(new, undo=False)
+            self._end(new, undo=False)
             self.skips_in_a_row = 0
         else:
-            _end_step(new, undo=True)
+            self._end(new, undo=True)
             scaler = amp.loss_scaler_of(self)
             # Down to a loss scale of 1, an overflow says nothing against the model.
             self.skips_in_a_row += scaler is None or scaler.loss_scale <= 1
@@ -193,7 +192,7 @@ class Trainer(TrainerBase):
         self._may_differ = False
         if not replicas.differ(self.ranks, [p for p in self._copied if not is_statistic(p)]):
             return False
-        _end_step(gradients_of(parameters_of(self)), undo=True)
+        self._end(gradients_of(parameters_of(self)), undo=True)
         replicas.start_equal(self.ranks, self._copied)
         self._report_skip("the ranks had different values, and now have rank 0's")
         return True
@@ -218,6 +217,11 @@ class Trainer(TrainerBase):
         multiply(params, factor)
         return 1.0
 
+    def _end(self, gradients: list[Gradient], *, undo: bool) -> None:
+        end_step(parameters_of(self), undo=undo)
+        for gradient in gradients:
+            gradient.note_spent()
+
     def _report_skip(self, cause: str) -> None:
         self.skipped_steps += 1
         if self.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
@@ -227,9 +231,3 @@ class Trainer(TrainerBase):
             )
         message = f"Trainer: {cause}, so the step is skipped ({self.skipped_steps} so far)"
         warnings.warn(message, stacklevel=3)
-
-
-def _end_step(gradients: list[Gradient], *, undo: bool) -> None:
-    STEP.end(undo=undo)
-    for gradient in gradients:
-        gradient.note_spent()

@@ -39,8 +39,8 @@ class WholeCentres:
                 f"{layout.owner}: data and label must be MXNet arrays of one kind, got "
                 f"{describe_kind(data)} and {describe_kind(label)}"
             )
-        # A margin's operators would see a bad shape before the loss can name it.
-        if not is_symbol and not isinstance(objective.margin, FixedMargin):
+        # A margin's operators, or Gluon's search for the width, would meet a bad shape first.
+        if not is_symbol and not (isinstance(objective.margin, FixedMargin) and layout.width):
             layout.check_batch(data, label)
         if not is_symbol and weights is not None and data.ndim == 2:  # A graph would broadcast.
             check_sample_weight(layout.owner, weights, len(data), data.dtype)
