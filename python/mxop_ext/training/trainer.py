@@ -174,13 +174,12 @@ class Trainer(TrainerBase):
                     raise UserWarning(f"Trainer: no forward pass has used {param.name}")
             require_written(gradients_of(parameters_of(self)))
         require_suitable(self.optimizer, parameters_of(self))
-        optimizer = self.optimizer  # No update asks a schedule for the rate at 0.
+        # No update asks a schedule for the rate at 0, so it may have none.
+        rate = self.learning_rate if self.optimizer.num_update else self.optimizer.lr
         return {
             "batch_size, which counts the samples of all ranks,": float(batch_size),
             "max_norm": self.max_norm,
-            "the learning rate": str(
-                optimizer.learning_rate if optimizer.num_update else optimizer.lr
-            ),
+            "the learning rate": str(rate),
             "the loss scale": amp.unscaling_factor(self),
         }
 
