@@ -51,7 +51,8 @@ class Draw:
         self.may_be_refused |= bool(condition)
 
     def given(self, array, dtype=None):
-        self.inputs[name := f"in{len(self.inputs)}"] = np.array(array).astype(dtype or self.dtype)
+        name = f"in{len(self.inputs)}"
+        self.inputs[name] = np.array(array).astype(dtype or self.dtype)
         return mx.sym.var(name)
 
     def input(self, *shape, low=-2, high=2):

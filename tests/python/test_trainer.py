@@ -12,6 +12,7 @@ from mxnet.contrib import amp
 import mxop_ext
 from gradient_helpers import TWO, dense, norm_of, scale_losses_of
 from mxop_ext import clip_global_norm, gluon
+from mxop_ext._mxnet import statistics
 from step_cases import Job, everything_in, one_weight, pull
 
 TRAINERS = {
@@ -270,6 +271,18 @@ class TestRunningStatistics:
             job.trainer.step(6)
         before = everything_in(job)
         self.skip(job, seldom)
+        np.testing.assert_equal(everything_in(job), before)
+
+    def test_a_model_at_rest_is_left_alone_and_is_undone_when_it_goes_on(self):
+        job, (weight, trainer) = Job(TWO[:1]), one_weight(TWO[:1], gluon.Trainer)
+        job.backward()
+        job.trainer.step(6)
+        for _ in range(10):
+            pull(weight, TWO[:1])
+            trainer.step(1)
+        assert job.head.running_mean not in statistics._kept
+        before = everything_in(job)
+        self.skip(job)
         np.testing.assert_equal(everything_in(job), before)
 
     def test_passes_on_another_thread(self):

@@ -20,6 +20,9 @@ from .operators import operator_function
 
 #: The trainers that may undo a step. Without any, nothing is copied.
 UNDOING: weakref.WeakSet[Any] = weakref.WeakSet()
+# So many recordings may leave a statistic unused before it is no longer copied for each. It covers
+# models that take turns, such as a generator and its critic with the usual five steps.
+_MOST_IDLE_RECORDINGS = 8
 
 
 class _Recording(threading.local):
@@ -43,6 +46,7 @@ class _Kept:
         self.places: dict[int, tuple[mx.nd.NDArray, int]] = {}
         #: What the last recording that used it trains. None if there was none since the last step.
         self.used_with: set[int] | None = None
+        self.idle_recordings = 0
 
 
 _recording = _Recording()
@@ -64,6 +68,10 @@ def import_graph(make: Any, block: mx.gluon.SymbolBlock, *args: Any, **kwargs: A
 def enter_scope(enter: Any, scope: Any) -> None:
     """Nothing else tells that a recording begins. The known statistics are copied at once."""
     if scope._enter_is_record and _recording.scope is None and UNDOING:
+        for param, kept in list(_kept.items()):
+            kept.idle_recordings += kept.used_with is None
+            if kept.idle_recordings > _MOST_IDLE_RECORDINGS:
+                del _kept[param]
         _copy([kept for kept in _kept.values() if kept.used_with is None])
         _recording.scope, _recording.trained = scope, set()
     enter(scope)
@@ -88,7 +96,7 @@ def note_use(data: Any, param: mx.gluon.Parameter, ctx: Any = None) -> mx.nd.NDA
         if kept is None or kept.arrays is not param._data:
             kept = _kept[param] = _Kept(param._data)
             _copy([kept])
-        kept.used_with = _recording.trained
+        kept.used_with, kept.idle_recordings = _recording.trained, 0
     return value
 
 
