@@ -52,6 +52,7 @@ mxop_add_operator(second_order)
 mxop_add_operator(select_classes)
 mxop_add_operator(solve)
 mxop_add_operator(top_classes)
+mxop_add_operator(update)
 
 if(MXOP_CUDA_EMULATOR)
   add_subdirectory(tests/cuda)

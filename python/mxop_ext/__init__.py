@@ -21,7 +21,7 @@ from ._mxnet.operators import library_path
 from ._mxnet.second_order import patch_second_order
 from .errors import CheckpointError
 from .ops.linalg import batch_l2_norm_squared, inv, lstsq, matmul, patch_np_linalg, qr, solve
-from .ops.margin import am_softmax, l_softmax, margin_softmax_loss
+from .ops.margin import am_softmax, l_softmax, margin_softmax_loss, top_classes
 from .training.checkpoint.load import Checkpoint, load_checkpoint
 from .training.checkpoint.save import save_checkpoint
 from .training.clipping import clip_global_norm
@@ -55,4 +55,5 @@ __all__ = [
     "runtime_info",
     "save_checkpoint",
     "solve",
+    "top_classes",
 ]

@@ -45,9 +45,10 @@ class Operator {
     return *this;
   }
 
-  // An input that the forward pass of a Stateful operator may change. No optimiser touches it.
-  Operator& AuxiliaryState(std::string name, std::string doc) {
-    Input(std::move(name), std::move(doc));
+  // An input that the forward pass may change. No optimiser touches it.
+  template <class... Flag>
+  Operator& AuxiliaryState(std::string name, std::string doc, Flag... flag) {
+    Input(std::move(name), std::move(doc), flag...);
     spec_.inputs.back().is_auxiliary_state = true;
     return *this;
   }

@@ -35,10 +35,11 @@ Isa WidestSupported() {
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   if (!avx512) return Isa::kAvx2;
+  if (!HasFeature(7, 0, kEcx, bit_AVX512VNNI)) return Isa::kAvx512;
 #ifdef MXOP_COMPILER_HAS_BF16
   if (HasFeature(7, 1, kEax, bit_AVX512BF16)) return Isa::kAvx512Bf16;
 #endif
-  return Isa::kAvx512;
+  return Isa::kAvx512Vnni;
 #endif
 #else
   return Isa::kBaseline;
@@ -48,16 +49,16 @@ Isa WidestSupported() {
 Isa Cap() {
   const char* setting = std::getenv("MXOP_MAX_ISA");
   if (setting == nullptr || *setting == '\0') return Isa::kAvx512Bf16;
-  for (const Isa isa : {Isa::kBaseline, Isa::kAvx2, Isa::kAvx512, Isa::kAvx512Bf16}) {
+  for (const Isa isa : {Isa::kBaseline, Isa::kAvx2, Isa::kAvx512, Isa::kAvx512Vnni, Isa::kAvx512Bf16}) {
     if (std::string(setting) == Name(isa)) return isa;
   }
-  Fail("MXOP_MAX_ISA must be baseline, avx2, avx512 or avx512bf16, got '", setting, "'");
+  Fail("MXOP_MAX_ISA must be baseline, avx2, avx512, avx512vnni or avx512bf16, got '", setting, "'");
 }
 
 }  // namespace
 
 const char* Name(Isa isa) {
-  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512bf16"};
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512vnni", "avx512bf16"};
   return kNames[static_cast<int>(isa)];
 }
 

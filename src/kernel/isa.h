@@ -3,9 +3,9 @@
 
 namespace mxop {
 
-// The first three double as namespace selectors: see kernel/cpu/target.h. The last runs the AVX-512
-// kernels, and lets them use the bfloat16 instructions.
-enum class Isa { kBaseline, kAvx2, kAvx512, kAvx512Bf16 };
+// The first three double as namespace selectors: see kernel/cpu/target.h. The last two run the
+// AVX-512 kernels, and let them use the instructions for bytes, and those for bfloat16 too.
+enum class Isa { kBaseline, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
 
 const char* Name(Isa isa);
 

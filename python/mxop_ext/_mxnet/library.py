@@ -76,7 +76,8 @@ class RuntimeInfo:
 
     Attributes:
         version: The version of the loaded library.
-        isa: The instruction set of the CPU kernels: "baseline", "avx2", "avx512" or "avx512bf16".
+        isa: The instruction set of the CPU kernels: "baseline", "avx2", "avx512", "avx512vnni" or
+            "avx512bf16".
         threads: The number of threads that MXNet gives a CPU operator.
         cuda: Whether the library has CUDA kernels.
     """
@@ -91,7 +92,7 @@ def runtime_info() -> RuntimeInfo:
     """Returns the instruction set, thread count and CUDA support in use.
 
     Example:
-        >>> mxop_ext.runtime_info().isa in ("baseline", "avx2", "avx512", "avx512bf16")
+        >>> mxop_ext.runtime_info().isa.startswith(("baseline", "avx2", "avx512"))
         True
     """
     with mx.cpu():

@@ -26,9 +26,9 @@ def repeats_itself(optimizer: stock.Optimizer) -> bool:
 def require_suitable(optimizer: stock.Optimizer, params: Sequence[mx.gluon.Parameter]) -> None:
     """Raises ValueError if the optimiser cannot train these parameters and their class centres."""
     trained = [param for param in params if param._grad is not None]
-    for param in trained if any(map(_is_centres, trained)) else ():
+    for param in trained if any(map(is_centres, trained)) else ():
         decays_sample = has_sparse_gradient(param) and optimizer.wd * param.wd_mult
-        if isinstance(optimizer, stock.Ftrl) and _is_centres(param):
+        if isinstance(optimizer, stock.Ftrl) and is_centres(param):
             fault = "it sets a centre with a small gradient to zero, where it gets no more"
         elif isinstance(optimizer, stock.DCASGD) and optimizer.momentum:
             fault = "MXNet fails at its momentum, so that must be 0"
@@ -41,7 +41,8 @@ def require_suitable(optimizer: stock.Optimizer, params: Sequence[mx.gluon.Param
         raise ValueError(f"{type(optimizer).__name__} cannot update {param.name}: {fault}")
 
 
-def _is_centres(param: mx.gluon.Parameter) -> bool:
+def is_centres(param: mx.gluon.Parameter) -> bool:
+    """Returns whether it holds a head's class centres."""
     return getattr(param, "is_centres", False)
 
 

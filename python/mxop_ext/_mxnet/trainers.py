@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 import mxnet as mx
 
+from . import updates
 from .amp import adjust_loss_scale, loss_scaler_of
 from .gradients import Gradient, gradients_of, require_written
 from .optimizers import MOVING, repeats_itself, require_suitable
@@ -109,13 +110,17 @@ def _run_optimizer(trainer: mx.gluon.Trainer, gradients: Sequence[Gradient]) -> 
             followers += [(weights[0], copy) for copy in weights[1:]]
             weights = weights[:1]
         for place, (weight, grad, context) in enumerate(zip(weights, param._grad, param._ctx_list)):
-            if is_summed or written[place]:
+            if not (is_summed or written[place]):
+                continue
+            if isinstance(trainer, TrainerBase) and updates.has_own_kernel(optimizer, param, grad):
+                updates.update(trainer._updaters[place], indices[param], grad, weight)
+            else:
                 # An optimiser may update all the arrays of one call in one kernel, on one device.
                 calls[place, context].append((indices[param], grad, weight))
     moving = {name: value for name, value in vars(optimizer).items() if name in MOVING}
-    for (place, _), updates in calls.items():
+    for (place, _), arguments in calls.items():
         vars(optimizer).update(moving)
-        trainer._updaters[place](*zip(*updates))
+        trainer._updaters[place](*zip(*arguments))
     with mx.autograd.pause():
         for first, copy in followers:
             first.detach().copyto(copy.detach())

@@ -11,7 +11,7 @@ from .._mxnet.operators import Array, invoke, kind_of, operator_function
 Fallback = Literal["monotone", "linear", "easy", "none", "clip"]
 MarginGradient = Literal["exact", "straight"]
 Reduction = Literal["none", "mean", "sum"]
-Precision = Literal["float32", "bfloat16", "tf32", "float16"]
+Precision = Literal["float32", "bfloat16", "tf32", "float16", "int8"]
 
 
 def am_softmax(
@@ -194,7 +194,9 @@ def margin_softmax_loss(
         sub_centers: The number of adjacent rows of ``weight`` for each class. The nearest counts.
         precision: What the operands of the matrix products are rounded to. "tf32" and "float16"
             permit a GPU's tensor cores, and other devices compute in float32. "bfloat16" rounds on
-            every device. Lengths, sums and the target's angle are not rounded.
+            every device. Lengths, sums and the target's angle are not rounded. "int8" goes with
+            ``gradient_samples``: in training, a CPU then estimates the sum over the other classes
+            without bias, from a product in bytes and the exact drawn pairs.
         margin_gradient: "straight" takes the margin for a constant shift of the target's cosine.
             Arrays of margins then get a zero gradient.
         interclass_threshold: Another class's cosine above this counts as 0, and gets no gradient.
@@ -206,7 +208,7 @@ def margin_softmax_loss(
             not ignored, or 0 if there are none.
         gradient_samples: With a number k, the gradient in training mode is an unbiased estimate:
             another class enters a row's with probability ``min(1, k * share)``, for its share of
-            those classes' probability. The loss stays exact. The draws follow ``mx.random.seed``.
+            those classes' probability. It leaves the loss exact. Draws follow ``mx.random.seed``.
         check: Whether the call reads the labels first, and raises an error for a bad one. Otherwise
             that row's loss and the gradients are NaN, and nothing is waited for.
         name: The name of the symbol.
@@ -230,6 +232,49 @@ def margin_softmax_loss(
     if gradient_samples is not None:
         inputs["seed"] = new_seed(data)
     return invoke("mxop_margin_softmax_loss", inputs, name, num_classes=num_classes, **options)
+
+
+def top_classes(
+    data: Array,
+    weight: Array | None = None,
+    k: int = 1,
+    *,
+    num_classes: int | None = None,
+    sub_centers: int = 1,
+    precision: Precision = "float32",
+    name: str | None = None,
+) -> tuple[Array, Array]:
+    """Returns each row's k highest cosines, in descending order, and their classes as int32.
+
+    It searches a gallery exactly, without holding all cosines. Both results have shape (N, k), and
+    pass no gradient on. Of equal classes the lowest comes first. A row that meets a NaN gets NaN
+    and -1 throughout.
+
+    Args:
+        data: Embeddings of any length, of shape (N, D).
+        weight: The gallery or the class centres, of any length, of shape (C * sub_centers, D). A
+            symbol may leave it out and give ``num_classes``.
+        k: How many, up to C.
+        num_classes: C, if it is to be checked or inferred.
+        sub_centers: The number of adjacent rows of ``weight`` for each class. The nearest counts.
+        precision: As for :func:`margin_softmax_loss`. "int8" rounds nothing here.
+        name: The name of the symbol.
+
+    Example:
+        >>> gallery = mx.nd.array([[1, 0], [0, 2], [-1, 0]])
+        >>> cosines, classes = mxop_ext.top_classes(mx.nd.array([[3, 4]]), gallery, 2)
+        >>> print(cosines.asnumpy(), classes.asnumpy())
+        [[0.8 0.6]] [[1 0]]
+    """
+    return invoke(
+        "mxop_top_classes",
+        {"data": data, "weight": weight},
+        name,
+        k=k,
+        num_classes=num_classes,
+        sub_centers=sub_centers,
+        precision=precision,
+    )
 
 
 #: The options of the loss that hold for every batch, with their defaults. A head has them too.

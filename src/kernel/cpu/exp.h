@@ -15,7 +15,7 @@ constexpr std::array<T, kDegree + 1> InverseFactorials() {
   return values;
 }
 
-// exp(x) for x <= 1, within 2 ulp. Results near or below the smallest normal number are zero, and
+// exp(x) for x <= 80, within 2 ulp. Results near or below the smallest normal number are zero, and
 // NaN stays NaN.
 //
 // With n = round(x / ln 2) and r = x - n ln 2, exp(x) = 2^n exp(r) and |r| <= ln(2) / 2.
@@ -45,12 +45,12 @@ MXOP_INLINE V Exp(V x) {
   return x < kUnderflow ? V{} : series * power;
 }
 
-// While alive, makes this thread round denormal results to zero. Products of tiny probabilities
-// would otherwise take a slow path in many CPUs.
+// While alive, makes this thread take denormal operands and results for zero. Tiny probabilities and
+// gradients would otherwise take a slow path in many CPUs.
 class FlushDenormals {
 #ifdef __SSE2__
  public:
-  FlushDenormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  FlushDenormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
   ~FlushDenormals() { _mm_setcsr(saved_); }
   FlushDenormals(const FlushDenormals&) = delete;
   FlushDenormals& operator=(const FlushDenormals&) = delete;

@@ -72,15 +72,6 @@ __attribute__((noinline)) void Repeated(const Product<T>& first, const Repeat re
   }
 }
 
-// Calls body(std::integral_constant<int, value>) for a value in [1, kLargest].
-template <int kLargest, class Body>
-MXOP_INLINE void WithConstant(Index value, const Body& body) {
-  if constexpr (kLargest > 1) {
-    if (value < kLargest) return WithConstant<kLargest - 1>(value, body);
-  }
-  body(std::integral_constant<int, kLargest>());
-}
-
 // Returns false, and does nothing, if no kernel suits the shape better than blocks of tiles.
 template <class T>
 bool MultiplySpecialShape(const Product<T>& p, const Repeat& repeat) {

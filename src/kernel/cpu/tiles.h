@@ -42,6 +42,15 @@ Panels<T> PackUnlessSmall(const Matrix<T>& b, T* buffer) {
   return b.col_stride == 1 && small ? InPlace(b) : Pack(b, buffer);
 }
 
+// Calls body(std::integral_constant<int, value>) for a value from 1 on, but at most kLargest.
+template <int kLargest, class Body>
+MXOP_INLINE void WithConstant(Index value, const Body& body) {
+  if constexpr (kLargest > 1) {
+    if (value < kLargest) return WithConstant<kLargest - 1>(value, body);
+  }
+  body(std::integral_constant<int, kLargest>());
+}
+
 // Two bfloat16 values, the first in the lower half.
 using Pair = std::uint32_t;
 
@@ -200,16 +209,6 @@ __attribute__((noinline)) void MultiplyTiles(const Strip<In, T>& strip) {
   }
 }
 
-// Picks the narrowest kernel that covers the columns.
-template <int kRows, int kVectors, class In, class T>
-MXOP_INLINE void MultiplyRaggedTile(const Strip<In, T>& strip) {
-  if constexpr (kVectors > 1) {
-    if (strip.cols <= (kVectors - 1) * kLanes<T>)
-      return MultiplyRaggedTile<kRows, kVectors - 1>(strip);
-  }
-  MultiplyTiles<kRows, kVectors, true>(strip);
-}
-
 // Multiplies kRows rows of `a`, from `row` on, with the columns `cols` of `b`.
 template <int kRows, class In, class T>
 MXOP_INLINE void MultiplyStrip(const Matrix<In>& a, const Panels<In>& b, const Matrix<T>& c,
@@ -231,7 +230,11 @@ MXOP_INLINE void MultiplyStrip(const Matrix<In>& a, const Panels<In>& b, const M
   };
   const Index ragged = cols.size() % kPanelWidth<T>, whole = cols.size() - ragged;
   if (whole > 0) MultiplyTiles<kRows, kTileVectors, false>(strip(cols.begin, whole));
-  if (ragged > 0) MultiplyRaggedTile<kRows, kTileVectors>(strip(cols.begin + whole, ragged));
+  if (ragged == 0) return;
+  const Strip<In, T> last = strip(cols.begin + whole, ragged);
+  WithConstant<kTileVectors>(CeilDiv(ragged, kLanes<T>), [&](auto vectors) MXOP_INLINE_LAMBDA {
+    MultiplyTiles<kRows, decltype(vectors)::value, true>(last);
+  });
 }
 
 template <class In, class T>

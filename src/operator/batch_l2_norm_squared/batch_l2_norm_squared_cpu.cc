@@ -1,6 +1,7 @@
 #include <numeric>
 #include <vector>
 
+#include "kernel/cpu/exp.h"
 #include "kernel/cpu/rows.h"
 #include "kernel/cpu/threads.h"
 #include "operator/batch_l2_norm_squared/batch_l2_norm_squared.h"
@@ -25,6 +26,7 @@ class RowPieces {
   void ForEach(const Body& body) const {
     constexpr Index kWholeCacheLines = 16;
     Parallel(threads_, [&](int thread) {
+      [[maybe_unused]] const FlushDenormals flush;
       const Range rows = splits_rows() ? Range{0, rows_} : Share(rows_, thread, threads_);
       const Range cols =
           splits_rows() ? Share(cols_, thread, threads_, kWholeCacheLines) : Range{0, cols_};
@@ -38,6 +40,21 @@ class RowPieces {
   int threads_;
 };
 
+// Most rows of the centres' gradient are tiny, and many CPUs take a hundred cycles for each denormal
+// square. So those are flushed, and a row for which that matters is summed again, scaled up.
+template <class T>
+double SumOfSquares(const T* values, Index size) {
+  using Limits = std::numeric_limits<T>;
+  const double sum = LongDot(values, values, size);
+  if (!(sum < size * (Limits::min() / Limits::epsilon()))) return sum;
+  const T factor = std::ldexp(T{1}, -Limits::min_exponent / 2);
+  const double scaled = LongSumOver<T>(size, [=](Index i, Index n) {
+    const Vec<T> element = factor * Load(values + i, n);
+    return element * element;
+  });
+  return scaled / factor / factor;
+}
+
 template <class T>
 void Run(const SquaredNormForward<cpu, T>& job, const Device& device) {
   const Matrix<T> x = AsMatrix(job.x);
@@ -47,7 +64,7 @@ void Run(const SquaredNormForward<cpu, T>& job, const Device& device) {
   const Matrix<double> parts = RowMajor(memory.data(), split_rows, pieces.threads());
   pieces.ForEach([&](Index row, Range cols, int thread) {
     const T* values = x.Row(row) + cols.begin;
-    const double sum = LongDot(values, values, cols.size());
+    const double sum = SumOfSquares(values, cols.size());
     split_rows > 0 ? void(parts(row, thread) = sum) : job.y.Put(row, sum);
   });
   for (Index row = 0; row < split_rows; ++row) {

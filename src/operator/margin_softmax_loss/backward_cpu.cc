@@ -117,7 +117,8 @@ class DenseBackward {
         is_kept ? RowsOf(kept_, centres) : own.cosine_grads.Rows(0, centres.size());
     if (!is_kept) {
       own.gemm.Multiply(weight, directions_transposed_, cosines);
-      MakeCosines(cosines, inverse_lengths, job_.options.sub_centers);
+      ScaleProducts(cosines, inverse_lengths);
+HideFartherCentres(cosines, job_.options.sub_centers);
       HideTargets(cosines, centres, targets_, job_.options.sub_centers);
     }
     // An absent rule changes no cosine, so one version serves all draws.
@@ -157,7 +158,9 @@ class DenseBackward {
 template <class T>
 void Run(const MarginSoftmaxBackward<cpu, T>& job, const Device& device) {
   const Pairs pairs = job.seed ? static_cast<Pairs>(job.kept_centres[1]) : Pairs::kAll;
-  if (pairs == Pairs::kListed && job.CanListPairs()) return ListedBackward<T>(job, device).Run();
+  if ((pairs == Pairs::kListed || pairs == Pairs::kWeighed) && job.CanListPairs()) {
+    return ListedBackward<T>(job, pairs == Pairs::kWeighed, device).Run();
+  }
   DenseBackward<T>(job, pairs == Pairs::kDrawn, device).Run();
 }
 

@@ -88,6 +88,22 @@ MXOP_INLINE auto Tickets(U row_keys, U centre_keys) {
   return Convert<std::int32_t>(Ticket(row_keys, centre_keys));
 }
 
+// The u of draws.h.
+template <class T>
+MXOP_INLINE Vec<T> UniformNumbers(Keys<T> row_keys, Keys<T> centre_keys) {
+  return Convert<T>(Tickets(row_keys, centre_keys)) * T{kTicketUnit};
+}
+
+// A pair's row and its centre within the block share 32 bits.
+static_assert(kMostListedRows * kMostCentresInRun <= 1ll << 32);
+
+template <class U>
+MXOP_INLINE U PlaceOfPair(U row, std::uint32_t centre) {
+  return row * kMostCentresInRun + centre;
+}
+inline Index RowOfPlace(std::uint32_t place) { return place / kMostCentresInRun; }
+inline Index CentreOfPlace(std::uint32_t place) { return place % kMostCentresInRun; }
+
 // The kept cosines as a matrix of `centres` rows.
 template <class T>
 Matrix<T> KeptCosines(float* words, Index centres, Index batch) {
@@ -104,20 +120,24 @@ void MeasureCentres(const Matrix<T>& weight, T* inverse_lengths) {
   }
 }
 
-// Turns the products of a block's weights with the directions into cosines. Of each class's
-// centres, it leaves a sample the first of the nearest, and any NaN.
+// Turns the products of a block's weights with the directions into cosines.
 template <class T>
-void MakeCosines(const Matrix<T>& products, const T* inverse_lengths, Index sub_centers) {
-  for (Index first = 0; first < products.rows; first += sub_centers) {
-    for (Index i = first; i < first + sub_centers; ++i) {
-      PutScaled(products.Row(i), products.Row(i), inverse_lengths[i], products.cols);
-    }
-    for (Index n = 0; sub_centers > 1 && n < products.cols; n += kLanes<T>) {
+void ScaleProducts(const Matrix<T>& products, const T* inverse_lengths) {
+  for (Index i = 0; i < products.rows; ++i) {
+    PutScaled(products.Row(i), products.Row(i), inverse_lengths[i], products.cols);
+  }
+}
+
+// Of each class's centres, it leaves a sample the first of the nearest, and any NaN.
+template <class T>
+void HideFartherCentres(const Matrix<T>& cosines, Index sub_centers) {
+  for (Index first = 0; sub_centers > 1 && first < cosines.rows; first += sub_centers) {
+    for (Index n = 0; n < cosines.cols; n += kLanes<T>) {
       Vec<T> best = Splat(kHidden<T>);
-      for (Index i = first; i < first + sub_centers; ++i) best = Max(Load(&products(i, n)), best);
+      for (Index i = first; i < first + sub_centers; ++i) best = Max(Load(&cosines(i, n)), best);
       for (Index i = first; i < first + sub_centers; ++i) {
-        const Vec<T> cosine = Load(&products(i, n));
-        Store(&products(i, n), cosine < best ? Splat(kHidden<T>) : cosine);
+        const Vec<T> cosine = Load(&cosines(i, n));
+        Store(&cosines(i, n), cosine < best ? Splat(kHidden<T>) : cosine);
         best = cosine == best ? Splat(std::numeric_limits<T>::max()) : best;
       }
     }

@@ -21,9 +21,10 @@ class CosineGrads {
         smoothing_(smooths ? 1 : 0),
         smoothing_floor_(options.smoothing_floor()) {}
 
-  // `of_rows` is AdjacentRows, or a PairVector.
+  // `of_rows` is AdjacentRows, or a PairVector. With `weights`, the softmax's terms are drawn
+  // already, and count that many times.
   template <class OfRows>
-  MXOP_INLINE Lanes operator()(Vec<T> cosine, Keys<T> centre_keys, const OfRows& of_rows) const {
+  MXOP_INLINE Lanes operator()(Vec<T> cosine, Keys<T> centre_keys, const OfRows& of_rows, const Vec<T>* weights = nullptr) const {
     const Vec<T> factor = of_rows(rows_.others), uniform = of_rows(rows_.uniform);
     // An ignored row may hold anything, NaN included.
     cosine = Abs(factor) + Abs(uniform) == 0 ? Splat(kHidden<T>) : cosine;
@@ -31,8 +32,8 @@ class CosineGrads {
     const Vec<T> value = kHasRule ? rule.Value(cosine) : cosine;
     Vec<T> term = Exp((value - of_rows(rows_.top_cosine)) * scale_), smoothing = Splat(T{1});
     if constexpr (kDraws) {
-      const Vec<T> u = Convert<T>(Tickets(of_rows(rows_.key), centre_keys)) * T{kTicketUnit};
-      term = Drawn(term, of_rows(rows_.floor), u);
+      const Vec<T> u = UniformNumbers<T>(of_rows(rows_.key), centre_keys);
+      term = weights ? term * *weights : Drawn(term, of_rows(rows_.floor), u);
       smoothing = Drawn(Splat(smoothing_), Splat(smoothing_floor_), u);
     }
     Vec<T> grad = factor * term + uniform * smoothing;

@@ -1,3 +1,6 @@
+#include "kernel/cpu/copy.h"
+#include "operator/margin_softmax_loss/block_cosines_cpu.h"
+#include "operator/margin_softmax_loss/sampled_gradient/correction_cpu.h"
 #include "operator/margin_softmax_loss/sampled_gradient/lister_cpu.h"
 #include "operator/margin_softmax_loss/tally_cpu.h"
 #include "operator/margin_softmax_loss/target_angle_cpu.h"
@@ -7,25 +10,36 @@ namespace {
 
 template <class T>
 struct BlockScratch {
-  Matrix<T> cosines;  // For a block that is not kept.
-  T* inverse_lengths;
-  WideRows<T> weight;
-  RoundedGemm<T> gemm;
+  BlockCosines<T> block;
+  Matrix<T> cosines;   // For a block that is not kept.
+  Matrix<T> for_pred;  // A copy of rough ones.
 };
 
 template <class T>
 struct Scratch {
   RowSummary* rows;
   T *hard_above, *hard_shift;  // Those of `rows`, to load in vectors.
-  Matrix<T> directions;
-  T* packed_directions;
+  BatchDirections<T> directions;
   std::vector<RowScratch<T>> row_threads;
   std::vector<BlockScratch<T>> block_threads;
   std::vector<Tally<T>> tallies;
   typename Lister<T>::Scratch lister;
+  std::optional<Correction> correction;
 };
 
 template <class T>
+bool ListsPairs(const MarginSoftmaxForward<cpu, T>& job) {
+  return job.draws && job.kept_cosines.wanted() && job.CanListPairs();
+}
+
+// The largest of the screen's errors, or NaN.
+inline float WorstError(const float* errors, Index count) {
+  float worst = 0;
+  for (Index i = 0; i < count && worst == worst; ++i) worst = Max(worst, errors[i]);
+  return worst;
+}
+
+template <class T, bool kScreens>
 class Forward {
  public:
   Forward(const MarginSoftmaxForward<cpu, T>& job, const Device& device)
@@ -34,63 +48,70 @@ class Forward {
         dim_(job.data.cols),
         sub_centers_(job.options.sub_centers),
         wants_pred_(job.options.return_pred && job.pred.request != Request::kSkip),
-        lists_(job.draws && job.kept_cosines.wanted() && job.CanListPairs()),
+        lists_(ListsPairs(job)),
         kept_(KeptCosines<T>(job.kept_cosines.data(), lists_ ? 0 : job.KeptCentres(), batch_)),
         targets_(ReadTargets(job)),
         blocks_(BlocksOfCentres<T>(job, device)),
+        rough_logits_(job.options.scale, dim_),
         scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })),
         rules_(job.options, scratch_.hard_above, scratch_.hard_shift) {}
 
-  void Run() {
+  // Returns false, before it has written a result, if the screen does not suit the arrays.
+  bool Run() {
     ParallelFor(scratch_.row_threads.size(), batch_,
                 [&](Index n, int thread) { StartRow(n, scratch_.row_threads[thread]); });
-    for (Index n = batch_; n < scratch_.directions.rows; ++n) {
-      Fill(scratch_.directions.Rows(n, 1), T{0});
-      scratch_.hard_above[n] = scratch_.hard_shift[n] = 0;
+    for (Index n = batch_; n < VectorBatch<T>(batch_); ++n) {
+      scratch_.hard_above[n] = kAboveAllCosines, scratch_.hard_shift[n] = 0;
     }
-    directions_ = scratch_.block_threads[0].gemm.Pack(scratch_.directions.Transposed(),
-                                                      scratch_.packed_directions);
-    if (lists_) lister_.emplace(job_, blocks_, rules_, scratch_.tallies, scratch_.lister);
-    job_.options.has_negative_rule() ? RunBlocks<true>() : RunBlocks<false>();
+    scratch_.block_threads[0].block.Prepare(scratch_.directions, batch_);
+    if constexpr (kScreens) {
+      row_error_ = WorstError(scratch_.directions.bytes->errors(), batch_);
+      if (!rough_logits_.AreFine(row_error_)) return false;
+    }
+    if (lists_) lister_.emplace(job_, blocks_, rules_, scratch_.tallies, scratch_.lister, kScreens);
+    if (!(job_.options.has_negative_rule() ? SumOthers<true>() : SumOthers<false>())) return false;
     for (Index n = 0; n < batch_; ++n) FinishRow(n);
     if (job_.reduces()) Reduce();
     const bool has_list = lister_ && !lister_->has_overflowed();
-    job_.PutKept(kept_.rows, has_list ? Pairs::kListed : job_.draws ? Pairs::kDrawn : Pairs::kAll);
+    const Pairs listed = kScreens ? Pairs::kWeighed : Pairs::kListed;
+    job_.PutKept(kept_.rows, has_list ? listed : job_.draws ? Pairs::kDrawn : Pairs::kAll);
+    return true;
   }
 
  private:
   Scratch<T> Layout(Arena& arena, const Device& device) const {
     const Index padded = VectorBatch<T>(batch_), block = blocks_.largest();
-    return {
+    const BatchDirections<T> directions(arena, padded, dim_, kScreens, device.isa);
+    const auto block_scratch = [&](Arena& own) {
+      return BlockScratch<T>{{own, job_, directions, block, device.isa},
+                             own.TakeMatrix<T>(block, padded),
+                             own.TakeMatrix<T>(kScreens && wants_pred_ ? block : 0, padded)};
+    };
+    Scratch<T> scratch{
         arena.Take<RowSummary>(batch_),
         arena.Take<T>(padded),
         arena.Take<T>(padded),
-        arena.TakeMatrix<T>(padded, dim_),
-        arena.Take<T>(PackedSize<T>(dim_, padded)),
+        directions,
         TakeRowScratch<T>(arena, job_, device),
-        ForEachThread(arena, blocks_.threads(),
-                      [&](Arena& own) {
-                        return BlockScratch<T>{
-                            own.TakeMatrix<T>(block, padded),
-                            own.Take<T>(block),
-                            {own, job_.weight, block},
-                            {own, job_.options.precision, device.isa, block, dim_}};
-                      }),
+        ForEachThread(arena, blocks_.threads(), block_scratch),
         ForEachThread(arena, blocks_.threads(), [&](Arena& own) { return Tally<T>(own, padded); }),
-        {arena, blocks_, lists_ ? padded : 0}};
+        {arena, blocks_, lists_ ? padded : 0},
+        std::nullopt};
+    if constexpr (kScreens) scratch.correction.emplace(arena, job_, blocks_, directions.rows);
+    return scratch;
   }
 
   void StartRow(Index n, const RowScratch<T>& own) const {
     const T* x = own.data.ReadRow(n);
     RowSummary& row = scratch_.rows[n] = job_.StartRow(n, ExactInverseLength(x, dim_));
-    PutScaled<T>(scratch_.directions.Row(n), x, row.inverse_length, dim_);
+    PutScaled<T>(scratch_.directions.rows.Row(n), x, row.inverse_length, dim_);
     MeasureTarget(job_, x, own.weight, targets_[n], row);
     scratch_.hard_above[n] = row.hard_above;
     scratch_.hard_shift[n] = row.hard_shift;
   }
 
   template <bool kHasRule>
-  void RunBlocks() {
+  bool SumOthers() {
     for (const Tally<T>& tally : scratch_.tallies) tally.Reset();
     std::vector<Index> next_blocks(blocks_.threads());
     std::iota(next_blocks.begin(), next_blocks.end(), 0);
@@ -106,23 +127,61 @@ class Forward {
         }
       });
     } while (lister_ && lister_->template MakeRoom<kHasRule>());
+    for (Index n = 0; n < batch_; ++n) {
+      for (const Tally<T>& tally : scratch_.tallies) {
+        scratch_.rows[n].others.Merge(tally.OthersOfRow(n), job_.options.scale);
+      }
+    }
+    if constexpr (kScreens) {
+      return !lister_->has_overflowed() &&
+             scratch_.correction->Run(lister_->template SiftByAllSums<kHasRule>(), rules_, scratch_.rows);
+    }
+    return true;
   }
 
   // Returns the cosines of the other classes.
-  Matrix<T> MakeBlock(Range centres, Range next, int thread) const {
-    const BlockScratch<T>& own = scratch_.block_threads[thread];
-    const Matrix<T> weight = own.weight.Read(centres);
+  Matrix<T> MakeBlock(Range centres, Range next, int thread) {
+    BlockScratch<T>& own = scratch_.block_threads[thread];
+    const Tally<T>& tally = scratch_.tallies[thread];
     const Matrix<T> cosines =
         centres.end <= kept_.rows ? RowsOf(kept_, centres) : own.cosines.Rows(0, centres.size());
-    own.gemm.Multiply(weight, directions_, cosines, {}, {MemoryOf<T>(job_.weight, next)});
-    MeasureCentres(weight, own.inverse_lengths);
-    for (Index i = 0; i < weight.rows; ++i) {
-      job_.inverse_lengths.Put(centres.begin + i, own.inverse_lengths[i]);
+    own.block.Start(scratch_.directions, centres, next);
+    bool is_rough = false;
+    if constexpr (kScreens) {
+      is_rough = Estimate(own.block, cosines);
+      if (is_rough && wants_pred_) tally.AddBest(ForPrediction(own, cosines, tally), centres.begin);
     }
-    MakeCosines(cosines, own.inverse_lengths, sub_centers_);
-    if (wants_pred_) scratch_.tallies[thread].AddBest(cosines, centres.begin);
+    if (!is_rough) own.block.Compute(cosines);
+    if (!is_rough && wants_pred_) tally.AddBest(cosines, centres.begin);
+    for (Index i = 0; i < centres.size(); ++i) {
+      job_.inverse_lengths.Put(centres.begin + i, own.block.inverse_lengths()[i]);
+    }
+    HideFartherCentres(cosines, sub_centers_);
     HideTargets(cosines, centres, targets_, sub_centers_);
     return cosines;
+  }
+
+  // Returns false if the screen does not suit this block. That depends on no other block, so the
+  // draws do not depend on the threads.
+  bool Estimate(BlockCosines<T>& block, const Matrix<T>& cosines) const {
+    const float error = Max(row_error_, WorstError(block.Round(), cosines.rows));
+    if (!rough_logits_.AreFine(error)) return false;
+    block.Estimate(cosines);
+    if (!job_.options.has_negative_rule()) return true;
+    // A rule jumps at its thresholds, where a small error would be a large one.
+    const T near = rough_logits_.NearThreshold(error);
+    return block.LookAgain(cosines, [near, rules = rules_](Vec<T> rough, Index, Index n) {
+      const NegativeRule<Vec<T>> rule = rules.Of(AdjacentRows<T>{n});
+      return (Abs(rough - rule.filter_above) < near) | (Abs(rough - rule.hard_above) < near);
+    });
+  }
+
+  // In a copy, since which cosines need a second look depends on the thread's earlier blocks.
+  Matrix<T> ForPrediction(BlockScratch<T>& own, const Matrix<T>& rough, const Tally<T>& tally) const {
+    const Matrix<T> copy = own.for_pred.Rows(0, rough.rows);
+    CopyMatrix(rough, copy);
+    if (!own.block.LookAgainAbove(copy, tally.best_cosines())) own.block.Compute(copy);
+    return copy;
   }
 
   void Reduce() const {
@@ -140,8 +199,7 @@ class Forward {
     RowSummary& row = scratch_.rows[n];
     Index best_centre = -1;
     for (const Tally<T>& tally : scratch_.tallies) {
-      row.others.Merge(tally.OthersOfRow(n), job_.options.scale);
-      const double cosine = tally.BestCosine(n);
+      const double cosine = tally.best_cosines()[n];
       const Index centre = tally.BestCentre(n);
       if (std::isnan(cosine) || cosine > row.best_cosine ||
           (cosine == row.best_cosine && centre < best_centre)) {
@@ -157,9 +215,10 @@ class Forward {
   const Matrix<T> kept_;
   const std::vector<Index> targets_;
   const ClassBlocks blocks_;
-  const Scratch<T> scratch_;
+  const RoughLogits rough_logits_;
+  Scratch<T> scratch_;
   const RowRules<T> rules_;
-  Panels<T> directions_{};
+  float row_error_ = 0;
   std::optional<Lister<T>> lister_;
 };
 
@@ -169,7 +228,12 @@ void Run(const MarginSoftmaxForward<cpu, T>& job, const Device& device) {
   for (Index n = 0; job.row_summaries.wanted() && n < job.data.rows; ++n) {
     reinterpret_cast<RowSummary*>(job.row_summaries.data())[n].label = job.label[n];
   }
-  Forward<T>(job, device).Run();
+  if constexpr (std::is_same_v<T, float> && kHasScreen) {
+    const bool screens = job.options.precision == Precision::kInt8 && ListsPairs(job) &&
+                         job.inverse_lengths.wanted() && job.data.cols <= kWidestScreen;
+    if (screens && Forward<T, true>(job, device).Run()) return;
+  }
+  Forward<T, false>(job, device).Run();
 }
 
 }  // namespace

@@ -53,7 +53,7 @@ struct MarginSoftmaxInputs {
   const std::int32_t* seed;  // On the job's device. Null without gradient_samples.
 
   MXOP_SHARED DrawKeys Keys() const {
-    return {seed ? *seed : 0, options.draw_stream, options.first_class * options.sub_centers};
+    return {seed ? *seed : 0, options.draw_stream, options.first_class, options.sub_centers};
   }
 
   MXOP_SHARED Index classes() const { return weight.rows / options.sub_centers; }
@@ -188,6 +188,10 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
     kept_centres.Put(0, static_cast<std::int32_t>(centres));
     if (seed) kept_centres.Put(1, static_cast<std::int32_t>(pairs));
   }
+
+  // The k of draws that are final in this pass. A shard cannot know its share of a row's sum yet, so
+  // it goes by its share of the classes.
+  double Samples() const { return 1.0 * *options.gradient_samples * classes() / options.classes_in_use; }
 
   // How many centres the CPU keeps the cosines of.
   Index KeptCentres() const {

@@ -18,6 +18,8 @@ Options WithClassesInUse(Options options, Index centres) {
 
 void InferShapes(Shapes& shapes, const Options& options) {
   RequireRadians("m2", options.m2);
+  Require(options.precision != Precision::kInt8 || options.gradient_samples,
+          "precision 'int8' needs gradient_samples, such as 4096, got None");
   Dim batch{"batch"};
   Index centres = kUnknownSize;
   InBothDirections([&] {
@@ -60,8 +62,10 @@ void InferTypes(Types& types, const Options& options) {
   types.out[kLast].Is(options.is_shard ? DType::kFloat64 : DType::kInt32);
 }
 
-void FillInputs(MarginSoftmaxInputs& job, const UntypedCall& call, const Options& options) {
-  FillMatrices(job, call, WithClassesInUse(options, call.in[kWeight].shape.at(0)));
+template <class Xpu, class T>
+void FillInputs(MarginSoftmaxInputs& job, const Call<Xpu, T>& call, const Options& options) {
+  const Options resolved = WithDevicesPrecision<Xpu>(options, call.training);
+  FillMatrices(job, call, WithClassesInUse(resolved, call.in[kWeight].shape.at(0)));
   job.seed = static_cast<const std::int32_t*>(call.in[kSeed].data);
 }
 

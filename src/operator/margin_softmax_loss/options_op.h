@@ -61,14 +61,15 @@ Operator<Options> WithMatrices(Operator<Options> op) {
 
 // In the order of the enumerators.
 inline std::vector<std::string> PrecisionNames() {
-  return {"float32", "bfloat16", "tf32", "float16"};
+  return {"float32", "bfloat16", "tf32", "float16", "int8"};
 }
 
 template <class Options>
 Operator<Options> WithPrecision(Operator<Options> op) {
   return op.Choice("precision", &Options::precision, PrecisionNames(),
                    "What the operands of the matrix products are rounded to. Sums stay in float32. "
-                   "A device without tensor cores for tf32 or float16 computes those in float32.");
+                   "A device without tensor cores for tf32 or float16 computes those in float32. "
+ "int8 lets the loss estimate its sum over the other classes in training.");
 }
 
 template <class Options>
@@ -122,6 +123,19 @@ inline void InferMatrixTypes(Types& types, const MarginSoftmaxOptions& options) 
           "precision must be 'float32', which rounds nothing, for float64 data, got '",
           PrecisionNames()[static_cast<int>(options.precision)], "'");
   if (data.type() != DType::kUnknown) types.out[0].Is(wide ? DType::kFloat64 : DType::kFloat32);
+}
+
+// int8 rounds nothing outside training. In it, a GPU takes float16, unless that could change a
+// prediction.
+template <class Xpu>
+MarginSoftmaxOptions WithDevicesPrecision(MarginSoftmaxOptions options, bool trains) {
+  if (options.precision != Precision::kInt8) return options;
+  if (!trains) {
+    options.precision = Precision::kFloat32;
+  } else if (std::is_same_v<Xpu, gpu>) {
+    options.precision = options.return_pred ? Precision::kFloat32 : Precision::kFloat16;
+  }
+  return options;
 }
 
 inline void FillMatrices(MarginSoftmaxInputs& job, const UntypedCall& call,

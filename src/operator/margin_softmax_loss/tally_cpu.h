@@ -82,7 +82,7 @@ class Tally {
   }
 
   // Unlike the others' top, this includes the target. NaN once a cosine was NaN.
-  T BestCosine(Index n) const { return best_cosine_[n]; }
+  const T* best_cosines() const { return best_cosine_; }
   Index BestCentre(Index n) const { return best_centre_[n]; }
 
  private:

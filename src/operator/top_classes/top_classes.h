@@ -2,7 +2,8 @@
 //
 // The walk over the centres is the loss's. Each row keeps its best classes so far in a heap, whose
 // worst member is the bar for the next. In random order about k log(C / k) classes pass it, so
-// nearly all of the time is the matrix product's.
+// nearly all of the time is the matrix product's. The CPU saves most of that: the screen's bound
+// shows which few classes could pass, and only their cosines are computed in float32.
 #pragma once
 
 #include "operator/margin_softmax_loss/margin_softmax_loss.h"

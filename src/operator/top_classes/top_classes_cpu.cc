@@ -1,7 +1,7 @@
 #include "operator/top_classes/top_classes.h"
 
 #include "kernel/cpu/exp.h"
-#include "operator/margin_softmax_loss/class_blocks_cpu.h"
+#include "operator/margin_softmax_loss/block_cosines_cpu.h"
 #include "operator/margin_softmax_loss/target_angle_cpu.h"
 
 namespace mxop::MXOP_TARGET {
@@ -10,21 +10,33 @@ namespace {
 // The rows of one walk over the centres. It bounds the workspace, whatever the batch.
 constexpr Index kRowsAtOnce = 256;
 
+// Below these, rounding a centre and sifting its cosines took as long on a Zen 4 as the screen saved.
+constexpr Index kFewestScreenedRows = 17, kNarrowestScreen = 64, kFewestScreenedElements = 8192;
+
+// After a block in which the screen ruled out too little, it rests for some blocks: twice as many
+// each time, so that crowded centres pay for it only rarely.
+class Rests {
+ public:
+  bool SkipsBlock() { return left_ > 0 && left_--; }
+  void Note(bool has_helped) { left_ = length_ = has_helped ? 0 : std::min(2 * length_ + 1, kLongest); }
+
+ private:
+  static constexpr int kLongest = 31;
+  int length_ = 0, left_ = 0;
+};
+
 template <class T>
 struct BlockScratch {
   Candidate<T>* heaps;
   T* bars;  // Those of the heaps, to load in vectors.
   Matrix<T> cosines;
-  T* inverse_lengths;
-  WideRows<T> weight;
-  RoundedGemm<T> gemm;
+  BlockCosines<T> block;
 };
 
 template <class T>
 struct Scratch {
   WideRows<T> data;
-  Matrix<T> directions;
-  T* packed_directions;
+  BatchDirections<T> directions;
   std::vector<BlockScratch<T>> threads;
 };
 
@@ -37,19 +49,20 @@ class Search {
         blocks_(BlocksOfCentres<T>(job, device)),
         scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })) {}
 
-  void Run(Range rows) const {
-    const Panels<T> directions = PackDirections(rows);
+  void Run(Range rows) {
+    PrepareDirections(rows);
+    const Index padded = VectorBatch<T>(rows.size());
     Parallel(blocks_.threads(), [&](int thread) {
       [[maybe_unused]] const FlushDenormals flush;
-      const BlockScratch<T>& own = scratch_.threads[thread];
+      BlockScratch<T>& own = scratch_.threads[thread];
       for (Index n = 0; n < rows.size(); ++n) Best(own, n).Clear();
-      std::fill_n(own.bars, directions.cols, kBelowAllCosines);
+      std::fill_n(own.bars, padded, kBelowAllCosines);
+      Rests rests;
       blocks_.ForEach(thread, [&](Range centres, Range next) {
-        const Matrix<T> weight = own.weight.Read(centres);
-        const Matrix<T> cosines = own.cosines.Block(0, 0, centres.size(), directions.cols);
-        own.gemm.Multiply(weight, directions, cosines, {}, {MemoryOf<T>(job_.weight, next)});
-        MeasureCentres(weight, own.inverse_lengths);
-        MakeCosines(cosines, own.inverse_lengths, job_.options.sub_centers);
+        const Matrix<T> cosines = own.cosines.Block(0, 0, centres.size(), padded);
+        own.block.Start(scratch_.directions, centres, next);
+        if (!Screens(rows.size()) || !ScreenBlock(own, cosines, rests)) own.block.Compute(cosines);
+        HideFartherCentres(cosines, job_.options.sub_centers);
         OfferBlock(cosines, centres.begin, rows.size(), own);
       });
     });
@@ -66,32 +79,45 @@ class Search {
   Scratch<T> Layout(Arena& arena, const Device& device) const {
     const Index rows = std::min(job_.data.rows, kRowsAtOnce), padded = VectorBatch<T>(rows);
     const Index block = blocks_.largest();
+    const BatchDirections<T> directions(arena, padded, dim_, Screens(rows), device.isa);
     const auto block_scratch = [&](Arena& own) {
       return BlockScratch<T>{own.Take<Candidate<T>>(rows * job_.top.k),
                              own.Take<T>(padded),
                              own.TakeMatrix<T>(block, padded),
-                             own.Take<T>(block),
-                             {own, job_.weight, block},
-                             {own, job_.options.precision, device.isa, block, dim_}};
+                             {own, job_, directions, block, device.isa}};
     };
-    return {{arena, job_.data, 1},
-            arena.TakeMatrix<T>(padded, dim_),
-            arena.Take<T>(PackedSize<T>(dim_, padded)),
-            ForEachThread(arena, blocks_.threads(), block_scratch)};
+    return {{arena, job_.data, 1}, directions, ForEachThread(arena, blocks_.threads(), block_scratch)};
+  }
+
+  static constexpr bool kCanScreen = kHasScreen && std::is_same_v<T, float>;
+
+  bool Screens(Index rows) const {
+    return kCanScreen && job_.options.precision != Precision::kBfloat16 &&
+           rows >= kFewestScreenedRows && dim_ >= kNarrowestScreen && dim_ <= kWidestScreen && rows * dim_ >= kFewestScreenedElements;
+  }
+
+  // Returns whether it has filled in cosines that are exact wherever they could enter a heap.
+  bool ScreenBlock(BlockScratch<T>& own, const Matrix<T>& cosines, Rests& rests) const {
+    bool has_helped = false;
+    if constexpr (kCanScreen) {
+      if (rests.SkipsBlock()) return false;
+      own.block.Round();
+      own.block.Estimate(cosines);
+      rests.Note(has_helped = own.block.LookAgainAbove(cosines, own.bars));
+    }
+    return has_helped;
   }
 
   BestClasses<T> Best(const BlockScratch<T>& own, Index n) const {
     return {own.heaps + n * job_.top.k, job_.top.k};
   }
 
-  Panels<T> PackDirections(Range rows) const {
-    const Matrix<T> directions = scratch_.directions.Rows(0, VectorBatch<T>(rows.size()));
+  void PrepareDirections(Range rows) {
     for (Index n = 0; n < rows.size(); ++n) {
       const T* x = scratch_.data.ReadRow(rows.begin + n);
-      PutScaled<T>(directions.Row(n), x, ExactInverseLength(x, dim_), dim_);
+      PutScaled<T>(scratch_.directions.rows.Row(n), x, ExactInverseLength(x, dim_), dim_);
     }
-    Fill(directions.Rows(rows.size(), directions.rows - rows.size()), T{0});
-    return scratch_.threads[0].gemm.Pack(directions.Transposed(), scratch_.packed_directions);
+    scratch_.threads[0].block.Prepare(scratch_.directions, rows.size());
   }
 
   // A thread meets its classes in ascending order, so one that only equals the bar has lost.
@@ -117,12 +143,12 @@ class Search {
   const TopClasses<cpu, T>& job_;
   const Index dim_;
   const ClassBlocks blocks_;
-  const Scratch<T> scratch_;
+  Scratch<T> scratch_;
 };
 
 template <class T>
 void Run(const TopClasses<cpu, T>& job, const Device& device) {
-  const Search<T> search(job, device);
+  Search<T> search(job, device);
   for (Index first = 0; first < job.data.rows; first += kRowsAtOnce) {
     search.Run({first, std::min(job.data.rows, first + kRowsAtOnce)});
   }

@@ -18,10 +18,14 @@ TopOutputs<Xpu, T> OutputsOf(const Call<Xpu, T>& call, Index k) {
 
 void InferShapes(Shapes& shapes, const Options& options) {
   Dim batch{"batch"}, k{"k", options.k};
+  Index centres = kUnknownSize;
   InBothDirections([&] {
-    InferMatrixShapes(shapes, options, batch);
+    centres = InferMatrixShapes(shapes, options, batch);
     for (ShapeSlot& output : shapes.out) output.Is({&batch, &k});
   });
+  if (options.is_shard || centres == kUnknownSize) return;
+  const Index classes = centres / options.sub_centers;
+  Require(options.k <= classes, "k must be at most the number of classes, ", classes, ", got ", options.k);
 }
 
 void InferTypes(Types& types, const Options& options) {
@@ -29,26 +33,37 @@ void InferTypes(Types& types, const Options& options) {
   types.out[kClasses].Is(DType::kInt32);
 }
 
-OperatorSpec TopClassesOperator() {
-  const Operator<Options> op(
-      "_mxop_top_classes",
-      R"(Each row's k highest cosines, in descending order, and their classes.
+template <class Xpu, class T>
+void Search(const Call<Xpu, T>& call, const Options& options) {
+  Launch<TopClasses>(call, [&](auto& job) {
+    FillMatrices(job, call, WithDevicesPrecision<Xpu>(options, false));
+    job.top = OutputsOf(call, options.k);
+  });
+}
 
-Places beyond the weight's classes hold -2 and -1.)");
-  return AsShard(WithPrecision(WithMatrices(op)))
+Operator<Options> Searching(Operator<Options> op) {
+  return WithPrecision(WithMatrices(op))
       .Option("k", &Options::k, "How many.", AtLeast(1))
       .Outputs({"cosines", "classes"})
       .VisibleOutputs([](const Options&) { return 2; })
       .Infer(InferShapes, InferTypes)
-      .Forward([](const auto& call, const Options& options) {
-        Launch<TopClasses>(call, [&](auto& job) {
-          FillMatrices(job, call, options);
-          job.top = OutputsOf(call, options.k);
-        });
-      })
+      .Forward([](const auto& call, const Options& options) { Search(call, options); })
       .WithoutGradient();
 }
+
+OperatorSpec TopClassesOperator() {
+  return Searching({"mxop_top_classes",
+                    R"(Each row's k highest cosines with the classes, in descending order, and those classes.
+
+Of equal ones the lowest class comes first. A row with a NaN cosine gets NaN and -1 throughout.)"});
+}
 MXOP_REGISTER(TopClassesOperator);
+
+OperatorSpec TopOfShardOperator() {
+  return AsShard(Searching({"_mxop_top_classes",
+                            "The same for a shard. Places beyond its classes hold -2 and -1."}));
+}
+MXOP_REGISTER(TopOfShardOperator);
 
 void InferMergeShapes(Shapes& shapes, const NoOptions&) {
   Dim shards{"shards"}, batch{"batch"}, k{"k"};

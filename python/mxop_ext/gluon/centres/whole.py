@@ -10,6 +10,7 @@ import mxnet as mx
 from ..._mxnet.labels import read_labels
 from ..._mxnet.operators import Array, describe_kind, invoke, kind_of, options_for
 from ...errors import BatchError
+from ...ops.margin import top_classes
 from ...ops.arrays import of_kind, scaled_cosines, total
 from ...ops.margin import margin_softmax_loss
 from ..margins.base import Batch, FixedMargin
@@ -55,10 +56,10 @@ class WholeCentres:
     def topk(self, objective: Objective, data: Any, k: int) -> tuple[Any, Any]:
         """Returns the best cosines and their classes."""
         require_k(self._layout, k)
-        inputs = {"weight": self._weight(data)[1], "data": data.as_nd_ndarray()}
-        options = {**objective.options, "k": k, "num_classes": self._layout.num_classes}
-        results = invoke(
-            "_mxop_top_classes", inputs, None, **options_for("_mxop_top_classes", options)
+        weight = self._weight(data)[1]
+        options = options_for("mxop_top_classes", objective.options)
+        results = top_classes(
+            data.as_nd_ndarray(), weight, k, num_classes=self._layout.num_classes, **options
         )
         return of_kind(results[0], data), of_kind(results[1], data)
 

@@ -6,8 +6,8 @@
 // and the variances, e^2 (1 - p) / p <= e floor, add up to at most S^2 / k.
 //
 // A pair is drawn if e >= u floor, where u is uniform in (0, 1): the sum of a key of the row and
-// one of the centre, modulo 1. The keys are hashes of a seed and an index, so u does not depend on
-// who asks for it, or when. The numbers of one row are independent, and so are those of one centre.
+// one of the class, modulo 1. The keys are hashes of a seed and an index, so u does not depend on
+// who asks for it, or when. The numbers of one row are independent, and so are those of one class.
 //
 // Label smoothing adds a term that is the same for all of a row's other classes. That has rank one,
 // and stays exact. With sub-centres or a NegativeRule it has not, and is drawn by the same rule and
@@ -25,6 +25,7 @@ enum class Pairs : std::int32_t {
   kAll,     // The exact gradient.
   kDrawn,   // It draws them among all cosines.
   kListed,  // It draws them among the candidates that the forward pass has listed.
+  kWeighed,  // The forward pass has drawn them: see correction_cpu.h.
 };
 
 // SplitMix64's output for a counter (Steele, Lea and Flood, 2014).
@@ -38,19 +39,23 @@ MXOP_SHARED std::uint64_t Scramble(std::uint64_t counter) {
 class DrawKeys {
  public:
   // Each stream has its own keys.
-  MXOP_SHARED DrawKeys(std::int32_t seed, Index stream, Index first_centre)
+  MXOP_SHARED DrawKeys(std::int32_t seed, Index stream, Index first_class, Index sub_centers)
       : start_(
             Scramble(static_cast<std::uint64_t>(stream) << 32 | static_cast<std::uint32_t>(seed))),
-        first_centre_(first_centre) {}
+        first_class_(first_class), sub_centers_(static_cast<std::uint32_t>(sub_centers)) {}
 
   MXOP_SHARED std::uint32_t OfRow(Index n) const { return At(2 * n); }
-  MXOP_SHARED std::uint32_t OfCentre(Index i) const { return At(2 * (first_centre_ + i) + 1); }
+  // Its class's, so that a draw does not depend on which sub-centre is the nearest.
+  MXOP_SHARED std::uint32_t OfCentre(Index i) const {
+    return At(2 * (first_class_ + static_cast<std::uint32_t>(i) / sub_centers_) + 1);
+  }
 
  private:
   MXOP_SHARED std::uint32_t At(Index place) const { return Scramble(start_ + place) >> 32; }
 
   std::uint64_t start_;
-  Index first_centre_;
+  Index first_class_;
+  std::uint32_t sub_centers_;
 };
 
 // A pair's u, in units of kTicketUnit: an odd number that fits int32. So a probability is off by at

@@ -55,14 +55,14 @@ class ListedSpans {
 template <class T>
 class ListedBackward {
  public:
-  ListedBackward(const MarginSoftmaxBackward<cpu, T>& job, const Device& device)
-      : job_(job),
+  ListedBackward(const MarginSoftmaxBackward<cpu, T>& job, bool is_weighed, const Device& device)
+      : job_(job), is_weighed_(is_weighed),
         batch_(job.data.rows),
         dim_(job.data.cols),
         targets_(ReadTargets(job)),
         blocks_(BlocksOfCentres<T>(job, device)),
         spans_(job, blocks_),
-        list_(job.kept_cosines.dptr_, ElementCount(job.kept_cosines), blocks_.count()),
+        list_(job.kept_cosines.dptr_, ElementCount(job.kept_cosines), blocks_.count(), is_weighed),
         scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })) {}
 
   void Run() const {
@@ -139,7 +139,8 @@ class ListedBackward {
     const Range centres = spans_.CentresOf(span);
     const Matrix<T> weight = own.weight.Read(centres);
     for (Index block = span.begin; block < span.end; ++block) {
-      own.products.Collect(rows, list_[block], blocks_[block], blocks_[block].begin - centres.begin,
+      const PairRun<T> run = list_[block];
+own.products.Collect(rows, run, is_weighed_ ? list_.WeightsOf(run) : nullptr, blocks_[block], blocks_[block].begin - centres.begin,
                            weight, job_.inverse_lengths.dptr_ + centres.begin);
     }
     const auto multiply = [&](const Matrix<T>& weight_grad, bool add) {
@@ -163,6 +164,7 @@ class ListedBackward {
   }
 
   const MarginSoftmaxBackward<cpu, T>& job_;
+  const bool is_weighed_;
   const Index batch_, dim_;
   const std::vector<Index> targets_;
   const ClassBlocks blocks_;

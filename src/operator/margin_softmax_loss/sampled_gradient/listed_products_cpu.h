@@ -37,11 +37,12 @@ class ListedProducts {
         centres_(arena.Take<Centre>(centres)) {}
 
   // `weight` and `inverse_lengths` are those of the span, in which the block starts at `first`.
-  void Collect(const ListedRows<T>& rows, const PairRun<T>& candidates, Range block, Index first,
+  // `weights` is null unless the candidates are drawn already.
+  void Collect(const ListedRows<T>& rows, const PairRun<T>& candidates, const T* weights, Range block, Index first,
                const Matrix<T>& weight, const T* inverse_lengths) const {
     const PairRun<T> pairs = rows.sieved.options->has_negative_rule()
-                                 ? Differentiate<true>(rows, candidates, block)
-                                 : Differentiate<false>(rows, candidates, block);
+                                 ? Differentiate<true>(rows, candidates, weights, block)
+                                 : Differentiate<false>(rows, candidates, weights, block);
     Term* next = first == 0 ? terms_ : centres_[first - 1].end;
     for (Index i = 0, pair = 0; i < block.size(); ++i) {
       const T inverse_length = inverse_lengths[first + i];
@@ -100,17 +101,21 @@ class ListedProducts {
 
   // Returns the candidates that pass the sieve, and fills grads_ for them.
   template <bool kHasRule>
-  PairRun<T> Differentiate(const ListedRows<T>& rows, const PairRun<T>& candidates,
-                           Range block) const {
+  PairRun<T> Differentiate(const ListedRows<T>& rows, const PairRun<T>& candidates, const T* weights, Range block) const {
     const BlockKeys keys = KeysOfBlock(rows.sieved.keys, block);
     PairRun<T> passed = pairs_;
     if (!candidates.HasRowsBelow(rows.directions.rows)) return passed;  // Noise, as in PairList.
-    rows.sieve.template SiftRun<kHasRule>(rows.sieved, candidates, keys, passed);
+    if (weights) {
+      passed = candidates;
+    } else {
+      rows.sieve.template SiftRun<kHasRule>(rows.sieved, candidates, keys, passed);
+    }
     const CosineGrads<T, kHasRule, true> differentiate(*rows.sieved.options, rows.factors,
                                                        !rows.smoothing_row);
     for (Index first = 0; first < passed.size; first += kLanes<T>) {
       const PairVector<T> pairs(passed, first);
-      Store(grads_ + first, differentiate(pairs.cosines(), pairs.OfCentres(keys), pairs).grad);
+      const Vec<T> counts = weights ? Load(weights + first, passed.size - first) : Vec<T>{};
+      Store(grads_ + first, differentiate(pairs.cosines(), pairs.OfCentres(keys), pairs, weights ? &counts : nullptr).grad);
     }
     return passed;
   }

@@ -44,19 +44,19 @@ class Lister {
   };
 
   Lister(const MarginSoftmaxForward<cpu, T>& job, const ClassBlocks& blocks,
-         const RowRules<T>& rules, const std::vector<Tally<T>>& tallies, const Scratch& scratch)
+         const RowRules<T>& rules, const std::vector<Tally<T>>& tallies, const Scratch& scratch, bool is_rough)
       : options_(job.options),
         padded_(VectorBatch<T>(job.data.rows)),
         blocks_(blocks),
         tallies_(tallies),
         rows_{&job.options, job.Keys(), scratch.row_keys, rules},
         samples_(scratch.samples),
-        list_(job.kept_cosines.data(), ElementCount(job.kept_cosines.tensor), blocks.count()),
+        list_(job.kept_cosines.data(), ElementCount(job.kept_cosines.tensor), blocks.count(), is_rough),
         threads_(scratch.threads) {
     list_.Clear();
     for (Index n = 0; n < padded_; ++n) {
       scratch.row_keys[n] = rows_.keys.OfRow(n);
-      scratch.samples[n] = job.Counts(n) ? *options_.gradient_samples : 0;
+      scratch.samples[n] = job.Counts(n) ? (is_rough ? job.Samples() : *options_.gradient_samples) : 0;
     }
     for (const Thread& thread : threads_) {
       std::fill_n(thread.elsewhere, padded_ / kLanes<double>, OthersOfRows{});
@@ -79,13 +79,20 @@ class Lister {
   bool MakeRoom() {
     const auto waits = [](const Thread& thread) { return thread.waiting_block.has_value(); };
     if (std::none_of(threads_.begin(), threads_.end(), waits)) return false;
-    Parallel(blocks_.threads(), [&](int thread) { SiftAgain<kHasRule>(thread); });
+    SiftByAllSums<kHasRule>();
     used_ = list_.CloseGaps();
     for (Thread& thread : threads_) {
       if (waits(thread) && !Append(*thread.waiting_block, thread.pairs)) has_overflowed_ = true;
       thread.waiting_block.reset();
     }
     return true;
+  }
+
+  // After all threads have stopped or finished.
+  template <bool kHasRule>
+  const PairList<T>& SiftByAllSums() {
+    Parallel(blocks_.threads(), [&](int thread) { SiftAgain<kHasRule>(thread); });
+    return list_;
   }
 
   // Far more pairs than expected can be drawn. The backward pass then does without the list.

@@ -10,14 +10,6 @@
 
 namespace mxop::MXOP_TARGET {
 
-// A pair's row and its centre within the block share 32 bits.
-static_assert(kMostListedRows * kMostCentresInRun <= 1ll << 32);
-
-template <class U>
-MXOP_INLINE U PlaceOfPair(U row, std::uint32_t centre) {
-  return row * kMostCentresInRun + centre;
-}
-
 using BlockKeys = std::array<std::uint32_t, kMostCentresInRun>;
 
 inline BlockKeys KeysOfBlock(const DrawKeys& keys, Range centres) {
@@ -47,11 +39,11 @@ struct PairRun {
   bool HasRowsBelow(Index rows) const {
     std::uint32_t highest = 0;
     for (Index pair = 0; pair < size; ++pair) highest = std::max(highest, places[pair]);
-    return highest / kMostCentresInRun < rows;
+    return RowOfPlace(highest) < rows;
   }
 
-  Index Row(Index pair) const { return places[pair] / kMostCentresInRun; }
-  Index Centre(Index pair) const { return places[pair] % kMostCentresInRun; }
+  Index Row(Index pair) const { return RowOfPlace(places[pair]); }
+  Index Centre(Index pair) const { return CentreOfPlace(places[pair]); }
 };
 
 // A vector's worth of a run's pairs. Past the run's end, they are hidden ones of row 0.
@@ -93,10 +85,11 @@ class PairVector {
 template <class T>
 class PairList {
  public:
-  PairList(float* words, Index word_count, Index blocks)
+  // Pairs of float32 leave room for weights.
+  PairList(float* words, Index word_count, Index blocks, bool has_weights)
       : blocks_(blocks),
         capacity_((word_count - kWordsPerRun * blocks) * sizeof(float) /
-                  (sizeof(std::uint32_t) + sizeof(T))),
+                  (sizeof(std::uint32_t) + sizeof(T) * (has_weights ? 2 : 1))),
         runs_(reinterpret_cast<Run*>(words)),
         cosines_(reinterpret_cast<T*>(runs_ + blocks)),
         places_(reinterpret_cast<std::uint32_t*>(cosines_ + capacity_)) {}
@@ -109,6 +102,11 @@ class PairList {
     // After a failed forward pass the list is noise, which must still lead nowhere else.
     if (run.first < 0 || run.size < 0 || Index{run.first} + run.size > capacity_) run = {};
     return {places_ + run.first, cosines_ + run.first, run.size};
+  }
+
+  // One for each pair of a run of this list. They do not move with it.
+  T* WeightsOf(const PairRun<T>& run) const {
+    return reinterpret_cast<T*>(places_ + capacity_) + (run.cosines - cosines_);
   }
 
   // `pairs` may overlap their new place.
