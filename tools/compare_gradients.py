@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 from typing import Any
 
@@ -52,7 +53,7 @@ def train(classes: int, steps: int, seed: int, **options: Any) -> float:
     for block in (net, head):
         block.hybridize(static_alloc=True, static_shape=True)
     schedule = mx.lr_scheduler.CosineScheduler(steps, base_lr=0.1, warmup_steps=steps // 10)
-    trainer = mx.gluon.Trainer(
+    trainer = mxop_ext.gluon.Trainer(
         {**net.collect_params(), **head.collect_params()},
         "sgd",
         {"lr_scheduler": schedule, "learning_rate": 0.1, "momentum": 0.9, "wd": 5e-4},
@@ -98,13 +99,16 @@ def main() -> None:
     choices: list[dict[str, Any]] = [
         {},
         {"gradient_samples": 4096},
-        {"gradient_samples": 256},
+        *({"gradient_samples": k, "precision": "int8"} for k in (4096, 1024, 256)),
         {"sample_rate": 0.1},
     ]
     results: dict[str, list[float]] = {}
     for seed in range(args.seeds):
         for options in choices:
-            name = ", ".join(f"`{key}={value}`" for key, value in options.items()) or "Exact"
+            name = (
+                ", ".join(f"`{key}={json.dumps(value)}`" for key, value in options.items())
+                or "Exact"
+            )
             result = train(args.classes, args.steps, seed, **options)
             results.setdefault(name, []).append(result)
             print(f"seed {seed}, {name}: {result:.4f}", file=sys.stderr)

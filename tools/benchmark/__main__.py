@@ -11,7 +11,7 @@ import mxop_ext
 
 from . import jobs, report
 from .jobs import Case
-from .measure import Arena, Machine, Row, SilentError, measure_machine
+from .measure import Arena, Row, SilentError, measure_machine
 from .random_shapes import random_cases
 
 _DOCS = Path(__file__).parents[2] / "docs"
@@ -39,21 +39,12 @@ def _turns(case: Case, rounds: int) -> int:
     return (rounds + 1) // 2 if case.flops() > 3e11 else rounds
 
 
-def _run_table(arena: Arena, machine: Machine, cases: list[Case], rounds: int) -> list[Row]:
-    print(report.table_head())
-    rows = []
-    for case in cases:
-        rows.append(arena.run(case, rounds=_turns(case, rounds), seconds=0.1))
-        arena.stop_workers()
-        print(report.table_line(rows[-1], machine), flush=True)
-    return rows
-
-
-def _run_variants(arena: Arena, cases: list[Case], rounds: int) -> list[Row]:
+def _run_table(arena: Arena, cases: list[Case], rounds: int) -> list[Row]:
     rows = []
     for case in cases:
         print(f"timing {case.title}", flush=True)
-        rows.append(arena.run(case, _turns(case, rounds), seconds=0.3))
+        seconds = 0.3 if case.variant or case.job == "critic" else 0.1
+        rows.append(arena.run(case, _turns(case, rounds), seconds))
         arena.stop_workers()
     return rows
 
@@ -69,7 +60,7 @@ def _run_sweep(arena: Arena, cases: list[Case], rounds: int) -> list[Row]:
                 raise
             print(f"{error}; timing the other peers")
             rows.append(arena.run(case, turns, seconds=0.02, without="JAX"))
-        print(f"{case.title} {case.dtype}: {rows[-1].ratio:.2f}", flush=True)
+        print(f"{case.title} {case.dtype}: {rows[-1].ratio():.2f}", flush=True)
     arena.stop_workers()
     return rows
 
@@ -98,7 +89,7 @@ def main() -> None:
         parser.error(f"--threads must be between 1 and {len(cpus)}, and --rounds at least 1")
     capped = bool(os.environ.get("MXOP_MAX_ISA"))
     publishes = args.only is None and args.seed == 0 and not capped
-    table = jobs.LINEAR_ALGEBRA if args.part == "linear-algebra" else jobs.TABLE
+    table = jobs.LINEAR_ALGEBRA if args.part == "linear-algebra" else jobs.STEPS + jobs.TABLE
     alone = [case for case in jobs.ALONE if not capped and case.job in {c.job for c in table}]
     parts = {**_PARTS, "shapes": random_cases(args.seed)}
     everything = parts.get(args.part) or table + alone
@@ -119,14 +110,17 @@ def main() -> None:
     elif args.part == "shapes":
         sections = {"shapes": report.shapes_table(_run_sweep(arena, cases, args.rounds))}
     elif args.part == "linear-algebra":
-        sections = {
-            args.part: report.table(_run_table(arena, machine, cases, args.rounds), machine)
-        }
+        sections = {args.part: report.table(_run_table(arena, cases, args.rounds), machine)}
     elif args.part:
-        sections = {args.part: _TABLES[args.part](_run_variants(arena, cases, args.rounds))}
+        sections = {args.part: _TABLES[args.part](_run_table(arena, cases, args.rounds))}
     else:
-        rows = _run_table(arena, machine, cases, args.rounds)
-        sections = {"table": report.table(rows, machine), "products": report.products_table(rows)}
+        rows = _run_table(arena, cases, args.rounds)
+        operators = [row for row in rows if row.case not in jobs.STEPS]
+        sections = {
+            "steps": report.steps_table([row for row in rows if row.case in jobs.STEPS]),
+            "table": report.table(operators, machine),
+            "products": report.products_table(operators),
+        }
         if publishes:
             report.draw_ratios(rows, _DOCS / "benchmark.png")
     for name, text in sections.items():

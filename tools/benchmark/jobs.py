@@ -13,11 +13,18 @@ Shape = tuple[int, ...]
 NumpyArray = np.ndarray[Any, Any]
 
 SCALE, MARGIN = 64.0, 0.5
-#: For the job "train", whose step ends with SGD on the centres.
-SAMPLE_RATE, LEARNING_RATE, MOMENTUM, WEIGHT_DECAY = 0.1, 0.1, 0.9, 5e-4
+#: For the job "train", whose step ends with SGD on the centres, and for "sgd" and "adam", whose
+#: step is that update alone.
+SAMPLE_RATE, MOMENTUM, WEIGHT_DECAY = 0.1, 0.9, 5e-4
+LEARNING_RATES = {"train": 0.1, "sgd": 0.1, "adam": 1e-4}
 
-#: For the variants that start with "sampled".
-GRADIENT_SAMPLES = 4096
+#: The variants that estimate the gradient, as options of the loss.
+ESTIMATES: dict[str, dict[str, Any]] = {
+    "sampled": {"gradient_samples": 4096},
+    "int8": {"gradient_samples": 4096, "precision": "int8"},
+    "int8_1024": {"gradient_samples": 1024, "precision": "int8"},
+    "int8_256": {"gradient_samples": 256, "precision": "int8"},
+}
 
 #: For the job "topk", whose step is a forward pass alone.
 TOP_K = 5
@@ -25,7 +32,7 @@ TOP_K = 5
 #: For the job "critic": the loss of examples/wgan_gp.py, and its gradients.
 LEAK, PENALTY_WEIGHT = 0.2, 10
 
-_LABELLED = ("arcface", "am_softmax", "train")
+_LABELLED = ("arcface", "am_softmax", *LEARNING_RATES)
 
 
 @dataclass(frozen=True)
@@ -156,6 +163,12 @@ class Case:
         return self._random(self.shapes()[1], seed=2)
 
 
+#: The job "train" is timed with each of ESTIMATES too.
+STEPS = [
+    *(Case("train", (batch, 512, 85742)) for batch in (128, 512)),
+    *(Case(job, (128, 512, 85742)) for job in ("sgd", "adam")),
+]
+
 TABLE = [
     Case("arcface", (128, 512, 10572)),
     Case("arcface", (128, 512, 85742)),
@@ -221,14 +234,11 @@ VARIANTS = [
 SAMPLED = [
     *(
         Case("arcface", shape, variant=variant)
-        for variant in ("sampled", "sampled_bfloat16")
+        for variant in ("sampled", "int8")
         for shape in ((128, 512, 85742), (512, 512, 85742), (512, 512, 1_000_000))
     ),
-    *(
-        Case("train", shape, variant=variant)
-        for shape in ((512, 512, 85742), (128, 512, 1_000_000))
-        for variant in ("sampled", "partial_fc")
-    ),
+    Case("train", (512, 512, 85742), variant="partial_fc"),
+    *(Case("train", (128, 512, 1_000_000), variant=name) for name in ("int8", "partial_fc")),
 ]
 
 #: The example's critic, and one of DCGAN's size. The last number is the first layer's channels.

@@ -19,18 +19,21 @@ import numpy as np
 
 import mxop_ext
 
-from .jobs import ALONE, Case
+from .jobs import ALONE, ESTIMATES, Case
 
 OURS = "mxop_ext"
 PLAIN = "mxop_ext plain"  # Without the case's variant.
 CHUNKED = "PyTorch chunked"
 BLAS = "BLAS"  # The loss's three products alone: a yardstick, and no peer.
 _GENERAL_PEERS = ("MXNet", "PyTorch", "PyTorch compiled", "JAX")
-PEERS = (*_GENERAL_PEERS, CHUNKED)
+PEERS = (*_GENERAL_PEERS, CHUNKED, "FAISS")
 
 _PEERS_OF_JOB = {
-    "arcface": PEERS,
-    "topk": _GENERAL_PEERS,
+    "train": _GENERAL_PEERS,
+    "sgd": ("PyTorch",),
+    "adam": ("PyTorch",),
+    "arcface": (*_GENERAL_PEERS, CHUNKED),
+    "topk": (*_GENERAL_PEERS, "FAISS"),
     "am_softmax": ("MXNet",),  # A plain FullyConnected.
     "qr": ("PyTorch", "JAX"),
     "inv": ("MXNet", "PyTorch", "JAX"),
@@ -44,6 +47,7 @@ _PEERS_OF_JOB = {
 _AVX2_SETTINGS = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "DNNL_MAX_CPU_ISA": "AVX2",
+    "FAISS_OPT_LEVEL": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",
     # Kernels that were compiled without the cap must not be reused.
@@ -89,7 +93,7 @@ class Timing:
     version: str
     peak_bytes: int
     samples: list[list[float]]  # Of each result, and last its root mean square.
-    sketches: list[list[float]]  # Of each result of a variant.
+    sketches: list[list[float]]  # Of each result of a variant or a whole step.
     rounds: list[float] = field(default_factory=list)
 
     @property
@@ -111,11 +115,10 @@ class Row:
     case: Case
     timings: dict[str, Timing]
 
-    @property
-    def ratio(self) -> float | None:
-        """The fastest peer's time over ours."""
-        peers = [timing.median for name, timing in self.timings.items() if name in PEERS]
-        return min(peers) / self.timings[OURS].median if peers else None
+    def ratio(self, name: str = OURS) -> float | None:
+        """Returns the fastest peer's time over that contender's."""
+        peers = [timing.median for peer, timing in self.timings.items() if peer in PEERS]
+        return min(peers) / self.timings[name].median if peers else None
 
 
 class SilentError(SystemExit):
@@ -137,7 +140,7 @@ class Arena:
     def _start(self, contender: str) -> subprocess.Popen[str]:
         environment = {**os.environ, "OMP_NUM_THREADS": str(self._threads), "JAX_PLATFORMS": "cpu"}
         python = sys.executable
-        if contender not in (OURS, PLAIN, "MXNet"):
+        if not contender.startswith((OURS, "MXNet")):
             python = self._peer_python
             # Settings for MXNet's old OpenBLAS, which would slow a current one.
             for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -178,6 +181,8 @@ class Arena:
         peers = tuple(name for name in _peers_of(case) if name != without)
         names = [OURS, PLAIN] if case.variant else [OURS]
         names += [*peers, BLAS] if case.job == "arcface" and not case.variant else peers
+        if case.job == "train" and not case.variant:
+            names += [f"{OURS} {variant}" for variant in ESTIMATES]
         prepared = {name: self._ask(name, "prepare", **asdict(case)) for name in names}
         for name in set(peers) - {CHUNKED}:  # That one has no margin.
             _require_agreement(case, name, prepared[OURS]["samples"], prepared[name]["samples"])

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from .jobs import ESTIMATES
 from .measure import BLAS, CHUNKED, OURS, PEERS, PLAIN, Machine, Row, Timing
 
-_COLUMNS = ["Case", OURS, *PEERS, "Ratio", "Of the limit", "Extra MiB (best peer)"]
 _CLIFF = 0.9
 _ERRORS = ["Error: loss", "data's gradient", "weight's gradient"]
 
@@ -64,29 +64,49 @@ def _peaks(row: Row) -> str:
     return " / ".join(str(timing.peak_bytes >> 20) for timing in row.timings.values())
 
 
-def _errors(row: Row, name: str = OURS) -> list[str]:
-    pairs = zip(row.timings[name].sketches, row.timings[PLAIN].sketches)
+def _errors(row: Row, name: str = OURS, exact: str = PLAIN) -> list[str]:
+    pairs = zip(row.timings[name].sketches, row.timings[exact].sketches)
     return [f"{np.linalg.norm(np.subtract(a, b)) / np.linalg.norm(b):.1e}" for a, b in pairs]
 
 
-def table_head() -> str:
-    """Returns the table's first two lines."""
-    return _head(_COLUMNS)
+def _peers_in(rows: list[Row]) -> list[str]:
+    return [name for name in PEERS if any(name in row.timings for row in rows)]
 
 
-def table_line(row: Row, machine: Machine) -> str:
-    """Returns one case's line. Times are in milliseconds."""
-    peers = [_extra_memory(row, name) for name in row.timings if name in PEERS]
-    memory = f"{_extra_memory(row)} ({min(peers)})" if peers else str(_extra_memory(row))
-    times = _times(row, OURS, *PEERS)
-    return _line([row.case.title, *times, _bold(row.ratio), _share_of_limit(row, machine), memory])
+def steps_table(rows: list[Row]) -> str:
+    """Returns the exact steps beside the peers', and then the estimated ones with their errors."""
+    names = [OURS, *_peers_in(rows)]
+    exact = ([row.case.title, *_times(row, *names), _bold(row.ratio())] for row in rows)
+    estimated = (
+        [
+            str(row.case.shape[0]),
+            f'`"{options.get("precision", "float32")}"`',
+            str(options["gradient_samples"]),
+            *_times(row, name),
+            _bold(row.ratio(name)),
+            *_errors(row, name, OURS),
+        ]
+        for row in rows
+        for variant, options in ESTIMATES.items()
+        if (name := f"{OURS} {variant}") in row.timings
+    )
+    columns = ["Batch", "`precision`", "`gradient_samples`", OURS, "Ratio", *_ERRORS]
+    return f"{_table(['Exact', *names, 'Ratio'], exact)}\n\n{_table(columns, estimated)}"
 
 
 def table(rows: list[Row], machine: Machine) -> str:
-    """Returns the whole table, and the peers' versions."""
+    """Returns each case beside the peers, and their versions. Times are in milliseconds."""
+    names = [OURS, *_peers_in(rows)]
+
+    def cells(row: Row) -> list[str]:
+        peers = [_extra_memory(row, name) for name in row.timings if name in PEERS]
+        memory = f"{_extra_memory(row)} ({min(peers)})" if peers else str(_extra_memory(row))
+        times, share = _times(row, *names), _share_of_limit(row, machine)
+        return [row.case.title, *times, _bold(row.ratio()), share, memory]
+
     versions = sorted({timing.version for row in rows for timing in row.timings.values()})
-    lines = [table_head(), *(table_line(row, machine) for row in rows)]
-    return "\n".join([*lines, "", f"Peers: {', '.join(versions)}."])
+    columns = ["Case", *names, "Ratio", "Of the limit", "Extra MiB (best peer)"]
+    return f"{_table(columns, map(cells, rows))}\n\nPeers: {', '.join(versions)}."
 
 
 def products_table(rows: list[Row]) -> str:
@@ -102,10 +122,10 @@ def products_table(rows: list[Row]) -> str:
 
 def variants_table(rows: list[Row]) -> str:
     """Returns the times of the loss's options, and the errors of those that round."""
-    peers = [name for name in PEERS if any(name in row.timings for row in rows)]
+    peers = _peers_in(rows)
     times = _table(
         ["Variant", OURS, "Plain", "Over plain", *peers, "Ratio", "Peak MiB"],
-        ([*_against(r, PLAIN), *_times(r, *peers), _bold(r.ratio), _peaks(r)] for r in rows),
+        ([*_against(r, PLAIN), *_times(r, *peers), _bold(r.ratio()), _peaks(r)] for r in rows),
     )
     errors = (
         [f"{name}, {row.case.title}", *_errors(row, name)]
@@ -147,8 +167,9 @@ def _curves(rows: list[Row]) -> dict[tuple[str, str], dict[int, float]]:
     """Each job's and type's ratios, by the side of the matrix."""
     curves: dict[tuple[str, str], dict[int, float]] = {}
     for row in rows:
-        assert row.ratio
-        curves.setdefault((row.case.job, row.case.dtype), {})[row.case.shape[-1]] = row.ratio
+        ratio = row.ratio()
+        assert ratio
+        curves.setdefault((row.case.job, row.case.dtype), {})[row.case.shape[-1]] = ratio
     return curves
 
 
@@ -166,8 +187,9 @@ def shapes_table(rows: list[Row]) -> str:
     """Returns the range of each job's ratios, and the shapes of its lowest."""
     jobs: dict[str, list[tuple[float, str]]] = {}
     for row in rows:
-        assert row.ratio
-        jobs.setdefault(row.case.job, []).append((row.ratio, f"{row.case.title} {row.case.dtype}"))
+        ratio = row.ratio()
+        assert ratio
+        jobs.setdefault(row.case.job, []).append((ratio, f"{row.case.title} {row.case.dtype}"))
 
     def cells(job: str) -> list[str]:
         ratios, (lowest, title) = [ratio for ratio, _ in jobs[job]], min(jobs[job])
@@ -208,13 +230,13 @@ def describe(machine: Machine, isa: str) -> str:
 
 def draw_ratios(rows: list[Row], path: Path) -> None:
     """Draws each case's ratio as a bar."""
-    ratios = {row.case.title: row.ratio for row in rows if row.ratio}
+    ratios = {row.case.title: ratio for row in rows if (ratio := row.ratio())}
     figure = Figure(figsize=(8, 1 + 0.28 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.1f", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.01)
-    axes.set_xlabel("times as fast as the fastest of MXNet, PyTorch and JAX, for one step")
+    axes.set_xlabel("times as fast as the fastest of MXNet, PyTorch, JAX and FAISS, for one step")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import jobs
 from .jobs import MARGIN, SCALE, TOP_K, Case, NumpyArray
 
 VERSION = f"JAX {jax.__version__}"
@@ -55,6 +56,27 @@ def to_numpy(array: Any) -> NumpyArray:
     return np.asarray(array)
 
 
+def _make_training_step(data: Any, weight: Any, label: Any) -> Callable[[], list[Any]]:
+    """One function, which updates in place and need not store the centres' gradient."""
+
+    def train(state: tuple[Any, Any], x: Any, y: Any) -> tuple[tuple[Any, Any], list[Any]]:
+        w, velocity = state
+        loss, pull_back = jax.vjp(lambda rows, centres: _arcface(rows, centres, y), x, w)
+        x_grad, w_grad = pull_back(jnp.ones_like(loss))
+        descent = jobs.LEARNING_RATES["train"] * (w_grad / len(x) + jobs.WEIGHT_DECAY * w)
+        velocity = jobs.MOMENTUM * velocity - descent
+        return (w + velocity, velocity), [loss, x_grad]
+
+    compiled, state = jax.jit(train, donate_argnums=0), (weight, jnp.zeros_like(weight))
+
+    def step() -> list[Any]:
+        nonlocal state
+        state, results = jax.block_until_ready(compiled(state, data, label))
+        return results
+
+    return step
+
+
 def make_step(_: str, case: Case) -> Callable[[], list[Any]]:
     """Returns a function that runs one step and returns the outputs and the gradients."""
     jax.config.update("jax_enable_x64", case.dtype == "float64")
@@ -63,6 +85,8 @@ def make_step(_: str, case: Case) -> Callable[[], list[Any]]:
         for arrays in (case.inputs(), case.constants(), case.output_grads())
     )
 
+    if case.job == "train":
+        return _make_training_step(*inputs, *constants)
     if case.job == "topk":
         search = jax.jit(_topk)
         return lambda: jax.block_until_ready(list(search(*inputs)))

@@ -46,10 +46,9 @@ def _fused_arcface(case: Case, x: Any, w: Any, y: Any) -> Any:
     elif case.variant == "negative_rules":  # Both, with about half of the classes hard.
         options["hard_above"] = options["hard_shift"] = mx.sym.zeros_like(y).astype("float32")
         options["interclass_threshold"] = 0.1
-    if case.variant.endswith("bfloat16"):
+    elif case.variant == "bfloat16":
         options["precision"] = "bfloat16"
-    if case.variant.startswith("sampled"):
-        options["gradient_samples"] = jobs.GRADIENT_SAMPLES
+    options.update(jobs.ESTIMATES.get(case.variant, {}))
     return mxop_ext.margin_softmax_loss(x, w, y, **options)
 
 
@@ -92,40 +91,72 @@ def to_numpy(array: Any) -> NumpyArray:
     return array.asnumpy().astype(np.promote_types(array.dtype, "float32"), copy=False)
 
 
-def _make_training_step(case: Case) -> Callable[[], list[Any]]:
-    batch, dim, classes = case.shape
+class _OwnHead(mx.gluon.HybridBlock):
+    def __init__(self, case: Case, centres: Any) -> None:
+        super().__init__()
+        self._case = case
+        self.weight = self.params.get("weight", shape=centres.shape)
+        self.initialize(mx.init.Zero())
+        self.weight.set_data(centres)
+
+    def hybrid_forward(self, _: Any, data: Any, label: Any, weight: Any) -> Any:
+        return _own_arcface(self._case, data, weight, label)
+
+
+def _make_head(case: Case, centres: Any) -> Any:
     layouts: dict[str, dict[str, Any]] = {
         "": {},
-        "sampled": {"gradient_samples": jobs.GRADIENT_SAMPLES},
+        **jobs.ESTIMATES,
         "partial_fc": {"sample_rate": jobs.SAMPLE_RATE},
         "two_shards": {"devices": [mx.cpu()] * 2},
     }
+    _, dim, classes = case.shape
     head = mxop_ext.gluon.ArcFace(
         classes, in_units=dim, scale=SCALE, margin=MARGIN, **layouts[case.variant]
     )
-    head.hybridize(static_alloc=True, static_shape=True)
+    head.initialize(mx.init.Zero())
+    head.set_centres(centres)
+    return head
+
+
+def _make_training_step(contender: str, case: Case) -> Callable[[], list[Any]]:
     data, weight, label = (
         mx.nd.array(a, dtype=a.dtype) for a in (*case.inputs(), *case.constants())
     )
-    head.initialize(mx.init.Zero())
-    head.set_centres(weight)
     data.attach_grad()
-    settings = {
-        "learning_rate": jobs.LEARNING_RATE,
-        "momentum": jobs.MOMENTUM,
-        "wd": jobs.WEIGHT_DECAY,
-    }
-    trainer = mx.gluon.Trainer(head.collect_params(), "sgd", settings)
+    head = (_OwnHead if contender == "MXNet" else _make_head)(case, weight)
+    head.hybridize(static_alloc=True, static_shape=True)
+    weights = list(head.collect_params().values())
+    settings = {"learning_rate": jobs.LEARNING_RATES[case.job], "wd": jobs.WEIGHT_DECAY}
+    optimizer = (
+        ("adam", settings)
+        if case.job == "adam"
+        else ("sgd", {**settings, "momentum": jobs.MOMENTUM})
+    )
+    trainer = (mx if contender == "MXNet" else mxop_ext).gluon.Trainer(weights, *optimizer)
 
-    def step() -> list[Any]:
+    def differentiate() -> Any:
         with mx.autograd.record():
             loss = head(data, label)
         loss.backward()
-        trainer.step(batch)
-        mx.nd.waitall()
-        return [loss, data.grad, *(weight.grad() for weight in head.weights)]
+        return loss
 
-    return step
+    def step() -> list[Any]:
+        loss = differentiate()
+        trainer.step(len(data))
+        mx.nd.waitall()
+        return [loss, data.grad, *(weight.grad() for weight in weights)]
+
+    def update() -> list[Any]:
+        weights[0].data()._fresh_grad = True  # As a backward pass would.
+        trainer.step(len(data))
+        mx.nd.waitall()
+        return [weights[0].data()]
+
+    if case.job == "train":
+        return step
+    differentiate()
+    return update
 
 
 def _own_topk(case: Case, x: Any, w: Any) -> Any:
@@ -142,11 +173,7 @@ def _make_topk_step(contender: str, case: Case) -> Callable[[], list[Any]]:
         block.hybridize(static_alloc=True, static_shape=True)
         search = functools.partial(block, data, weight)
     else:
-        head = mxop_ext.gluon.ArcFace(case.shape[2])
-        head.weight.grad_req = "null"
-        head.initialize()
-        head.set_centres(weight)
-        search = functools.partial(head.topk, data, jobs.TOP_K)
+        search = functools.partial(mxop_ext.top_classes, data, weight, jobs.TOP_K)
 
     def step() -> list[Any]:
         results = list(search())
@@ -185,10 +212,12 @@ def _make_critic_step(case: Case) -> Callable[[], list[Any]]:
 
 def make_step(contender: str, case: Case) -> Callable[[], list[Any]]:
     """Returns a function that runs one step and returns the outputs and the gradients."""
-    if contender == "mxop_ext plain":
-        return make_step("mxop_ext", dataclasses.replace(case, variant=""))
-    if case.job == "train":
-        return _make_training_step(case)
+    if variant := contender.partition(" ")[2]:
+        return make_step(
+            "mxop_ext", dataclasses.replace(case, variant=variant.removeprefix("plain"))
+        )
+    if case.job in jobs.LEARNING_RATES:
+        return _make_training_step(contender, case)
     if case.job == "critic":
         return _make_critic_step(case)
     if case.job == "topk":

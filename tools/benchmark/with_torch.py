@@ -86,9 +86,38 @@ def _make_partial_fc_step(case: Case) -> Callable[[], list[Any]]:
             velocity = momentum.index_select(0, rows).mul_(jobs.MOMENTUM)
             velocity.add_(grad.add_(centres, alpha=jobs.WEIGHT_DECAY))
             momentum.index_copy_(0, rows, velocity)
-            weight.index_copy_(0, rows, centres.sub_(velocity, alpha=jobs.LEARNING_RATE))
+            weight.index_copy_(0, rows, centres.sub_(velocity, alpha=jobs.LEARNING_RATES[case.job]))
         return [loss]
 
+    return step
+
+
+def _make_training_step(contender: str, case: Case) -> Callable[[], list[Any]]:
+    """With a fused optimiser, which is PyTorch's fastest."""
+    data, weight = (torch.tensor(array, requires_grad=True) for array in case.inputs())
+    label, batch = torch.tensor(case.constants()[0]).long(), len(data)
+    function = torch.compile(_arcface, dynamic=False) if "compiled" in contender else _arcface
+    # The gradient is that of the losses' sum, as ours is. Adam's rate does not depend on that.
+    rate, decay = jobs.LEARNING_RATES[case.job], jobs.WEIGHT_DECAY * batch
+    if case.job == "adam":
+        optimizer = torch.optim.Adam([weight], rate, weight_decay=decay, fused=True)
+    else:
+        optimizer = torch.optim.SGD(
+            [weight], rate / batch, jobs.MOMENTUM, weight_decay=decay, fused=True
+        )
+
+    def differentiate() -> Any:
+        data.grad = weight.grad = None
+        loss = function(data, weight, label)
+        loss.sum().backward()
+        return loss
+
+    def step() -> list[Any]:
+        results = [differentiate(), data.grad, weight.grad] if case.job == "train" else [weight]
+        optimizer.step()
+        return results
+
+    differentiate()
     return step
 
 
@@ -113,8 +142,10 @@ def _make_critic_step(case: Case) -> Callable[[], list[Any]]:
 
 def make_step(contender: str, case: Case, device: str = "cpu") -> Callable[[], list[Any]]:
     """Returns a function that runs one step and returns the outputs and the gradients."""
-    if case.job == "train":
+    if case.variant == "partial_fc":
         return _make_partial_fc_step(case)
+    if case.job in jobs.LEARNING_RATES:
+        return _make_training_step(contender, case)
     if case.job == "critic":
         return _make_critic_step(case)
     trains = case.job != "topk"

@@ -18,7 +18,7 @@ from .jobs import Case, NumpyArray
 
 # Next to a step this long, a cold start does not count.
 _LONG_STEP_SECONDS = 0.4
-_MODULES = {"mxop_ext": "mxnet", "MXNet": "mxnet", "PyTorch": "torch", "JAX": "jax", "BLAS": "blas"}
+_MODULES = {"mxop_ext": "mxnet", "PyTorch": "torch"}  # The others are their names in lower case.
 
 
 def resident_bytes(field: str) -> int:
@@ -52,9 +52,9 @@ class Worker:
 
     def __init__(self, contender: str) -> None:
         self._contender, self._last_seconds = contender, 0.0
-        self._library = importlib.import_module(
-            f".with_{_MODULES[contender.split()[0]]}", __package__
-        )
+        library = contender.split()[0]
+        module = _MODULES.get(library, library.lower())
+        self._library = importlib.import_module(f".with_{module}", __package__)
 
     def prepare(self, **fields: Any) -> dict[str, Any]:
         """Sets a case up. Returns samples of its results, and the peak memory that it adds."""
@@ -64,7 +64,8 @@ class Worker:
         tuples = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
         case = Case(**{**fields, **tuples})
         self._step = step = self._library.make_step(self._contender, case)
-        summaries = [self._summarize(array, sketches=bool(case.variant)) for array in step()]
+        sketches = bool(case.variant) or case.job == "train"
+        summaries = [self._summarize(array, sketches) for array in step()]
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         # The allocator keeps some freed outputs, which shows only after a few steps.
         for _ in range(3 if self._contender.startswith("mxop_ext") else 1):

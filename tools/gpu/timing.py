@@ -59,7 +59,7 @@ def _operator(case: Case, precision: str) -> tuple[str, dict[str, Any]]:
             "mxop_margin_softmax_loss",
             {"scale": SCALE, "m2": MARGIN, "precision": precision},
         ),
-        "topk": ("_mxop_top_classes", {"k": TOP_K, "precision": precision}),
+        "topk": ("mxop_top_classes", {"k": TOP_K, "precision": precision}),
         "norm": ("mxop_batch_l2_norm_squared", {}),
     }
     return others.get(case.job, (f"mxop_{case.job}", {}))
