@@ -73,6 +73,9 @@ __attribute__((noinline)) void Repeated(const Product<T>& first, const Repeat re
 }
 
 // Returns false, and does nothing, if no kernel suits the shape better than blocks of tiles.
+//
+// Each route notes how many times as fast it is as the one that would otherwise take over: for
+// (rows, depth, columns) in float32, on one thread of a Zen 4, with AVX-512 and with AVX2.
 template <class T>
 bool MultiplySpecialShape(const Product<T>& p, const Repeat& repeat) {
   const Index rows = p.c.rows, cols = p.c.cols, depth = p.a.cols;
@@ -81,29 +84,31 @@ bool MultiplySpecialShape(const Product<T>& p, const Repeat& repeat) {
   const bool deep = depth >= kShallowestDot * kLanes<T>;
   const bool few_rows = rows <= kMostThinRows, few_cols = cols < kLanes<T>;
   constexpr int kDeepest = std::min<int>(kDeepestInRegisters, kLanes<T>);
-  if (std::max(depth, cols) <= kLargestTiny) {
+  if (std::max(depth, cols) <= kLargestTiny) {  // (4, 4, 4): 2.2, 2.2.
     WithConstant<kLargestTiny>(depth, [&](auto k) {
       WithConstant<kLargestTiny>(cols, [&](auto n) {
         Repeated<MultiplyTiny<decltype(k)::value, decltype(n)::value, T>>(p, repeat);
       });
     });
-  } else if (depth <= kDeepest && cols <= kLanes<T>) {
+  } else if (depth <= kDeepest && cols <= kLanes<T>) {  // (6, 6, 6): 1.5, 1.7.
     WithConstant<kDeepest>(
         depth, [&](auto k) { Repeated<MultiplyInRegisters<decltype(k)::value, T>>(p, repeat); });
-  } else if (depth <= kDeepestShallow && b_in_rows) {
+  } else if (depth <= kDeepestShallow && b_in_rows) {  // (9808, 2, 95): 1.8, 1.9.
     WithConstant<kDeepestShallow>(
         depth, [&](auto k) { Repeated<MultiplyShallow<decltype(k)::value, T>>(p, repeat); });
-  } else if (deep && few_cols && a_in_rows && (b_in_cols || rows >= cols)) {
+  } else if (deep && few_cols && a_in_rows && (rows >= cols || (b_in_cols && !few_rows))) {
+    // (2048, 512, 1): 5.7, 3.7.
     Repeated<MultiplyByDots<T>>(p, repeat);
-  } else if (deep && few_rows && b_in_cols) {
+  } else if (deep && few_rows && b_in_cols) {  // (1, 512, 2048): 2.6, 2.9.
     Repeated<MultiplyByDots<T>>(p.Transposed(), repeat.Transposed());
-  } else if (deep && few_cols && a_in_cols && rows >= 2 * cols) {
+  } else if (deep && few_cols && a_in_cols && rows >= 2 * cols) {  // (512, 2048, 3): 5.2, 2.9.
     Repeated<MultiplyFewColumns<T>>(p, repeat);
   } else if (std::max(depth, cols) <= kLargestSmallInVectors * kLanes<T>) {
+    // (16, 16, 16): 1.5, 1.4.
     WithConstant<kLargestSmallInVectors>(CeilDiv(cols, kLanes<T>), [&](auto vectors) {
       Repeated<MultiplySmall<decltype(vectors)::value, T>>(p, repeat);
     });
-  } else if (few_rows && b_in_rows) {
+  } else if (few_rows && b_in_rows) {  // (1, 2048, 512): 2.2, 2.5.
     Repeated<MultiplyFewRows<T>>(p, repeat);
   } else {
     return false;

@@ -107,8 +107,19 @@ const auto kBackward = [](const auto& call, const Options& options) {
   const Widened wide(call);
   const Matrices a = sides.A(wide.in[kA]), b = sides.B(wide.in[kB]);
   const Matrices c_grad = sides.C(call.out_grad[0]);
-  Multiply(call, c_grad, b.Transposed(), sides.A(wide.in_grad[kA]), wide.in_grad[kA].request);
-  Multiply(call, a.Transposed(), c_grad, sides.B(wide.in_grad[kB]), wide.in_grad[kB].request);
+  const Array &a_grad = wide.in_grad[kA], &b_grad = wide.in_grad[kB];
+  const auto for_a = [&] {
+    Multiply(call, c_grad, b.Transposed(), sides.A(a_grad), a_grad.request);
+  };
+  const auto for_b = [&] {
+    Multiply(call, a.Transposed(), c_grad, sides.B(b_grad), b_grad.request);
+  };
+  // The larger operand is read again before its own gradient pushes it out of the cache.
+  if (ElementCount(wide.in[kA].shape) > ElementCount(wide.in[kB].shape)) {
+    for_b(), for_a();
+  } else {
+    for_a(), for_b();
+  }
   for (const Inputs input : {kA, kB}) {
     if (wide.in[input].type != call.in[input].type)
       Copy(call, wide.in_grad[input], call.in_grad[input]);
