@@ -10,7 +10,7 @@ import mxnet as mx
 import numpy as np
 
 from .ops.linalg import batch_l2_norm_squared, inv, lstsq, matmul, qr, solve
-from .ops.margin import am_softmax, l_softmax, margin_softmax_loss
+from .ops.margin import am_softmax, l_softmax, margin_softmax_loss, top_classes
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,12 @@ KNOWN_VALUES = {
         argument=[[0.6, 0.8]],
         value=[42.0474],
         gradient=[[-81.394, 61.045]],
+    ),
+    "mxop_top_classes": KnownValue(
+        lambda x: top_classes(x, _identity_like(x), 2)[0],
+        argument=[[3, 4]],
+        value=[[0.8, 0.6]],
+        gradient=[[0, 0]],
     ),
     "mxop_qr": KnownValue(
         lambda x: mx.nd.concat(*qr(x)),

@@ -49,10 +49,12 @@ Isa WidestSupported() {
 Isa Cap() {
   const char* setting = std::getenv("MXOP_MAX_ISA");
   if (setting == nullptr || *setting == '\0') return Isa::kAvx512Bf16;
-  for (const Isa isa : {Isa::kBaseline, Isa::kAvx2, Isa::kAvx512, Isa::kAvx512Vnni, Isa::kAvx512Bf16}) {
+  for (const Isa isa :
+       {Isa::kBaseline, Isa::kAvx2, Isa::kAvx512, Isa::kAvx512Vnni, Isa::kAvx512Bf16}) {
     if (std::string(setting) == Name(isa)) return isa;
   }
-  Fail("MXOP_MAX_ISA must be baseline, avx2, avx512, avx512vnni or avx512bf16, got '", setting, "'");
+  Fail("MXOP_MAX_ISA must be baseline, avx2, avx512, avx512vnni or avx512bf16, got '", setting,
+       "'");
 }
 
 }  // namespace

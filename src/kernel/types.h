@@ -25,9 +25,9 @@ using Index = std::int64_t;
 // MXNet's `grad_req`: null, write, add.
 enum class Request { kSkip, kWrite, kAdd };
 
-// What the operands of a matrix product are rounded to. The first rounds nothing, and the last three
-// are permissions: a device without instructions for them takes the first. Only the CPU's loss
-// knows the last.
+// What the operands of a matrix product are rounded to. The first rounds nothing, and the last
+// three are permissions: a device without instructions for them takes the first. Only the CPU's
+// loss knows the last.
 enum class Precision { kFloat32, kBfloat16, kTf32, kFloat16, kInt8 };
 
 // The values are mshadow's type flags.

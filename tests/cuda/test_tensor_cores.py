@@ -46,6 +46,23 @@ def test_a_head_passes_on_its_precision_and_its_check(precision, gpu):
     assert np.isnan(loss.asnumpy()).tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize(
+    ("trains", "return_pred", "rounds"), [(True, False, 1), (True, True, 0), (False, False, 0)]
+)
+def test_int8_takes_the_cores_only_where_it_may_estimate(trains, return_pred, rounds, gpu):
+    options = {"precision": "int8", "gradient_samples": 2, "return_pred": return_pred}
+    data, weight, label = mx.nd.eye(3, 8), mx.nd.eye(16, 8), mx.nd.arange(3)
+    data.attach_grad()
+    with controls.counting() as counts:
+        with mx.autograd.record(trains):
+            results = mxop_ext.margin_softmax_loss(data, weight, label, **options)
+        (results[0] if return_pred else results).backward(train_mode=trains)
+    assert counts["tensor_core_products"] == counts["products"] * rounds
+    with controls.counting() as counts, mx.autograd.train_mode():
+        mxop_ext.top_classes(data, weight, precision="int8")
+    assert (counts["products"], counts["tensor_core_products"]) == (1, 0)
+
+
 @each_layer
 @pytest.mark.parametrize(
     ("settings", "rounds"),

@@ -1,7 +1,10 @@
 """A problem for gradient_samples, and the check that its estimates have no bias."""
 
+import mxnet as mx
 import numpy as np
 
+import modes
+import mxop_ext
 from records import margin_softmax_loss as exact
 
 ROWS, DIM, CLASSES = 4, 8, 300
@@ -19,6 +22,19 @@ def problem(centres="random", rows=ROWS, classes=CLASSES, each=1):
         data = data[0] + 0.1 * data
         weight = weight[np.argsort(weight @ data[0] / np.linalg.norm(weight, axis=1))]
     return data, weight, rng.integers(classes, size=rows, dtype="int32")
+
+
+def draws(inputs, count, train_mode=True, **options):
+    """The losses, the data's gradients and the weight's of so many steps."""
+    data, weight, label = map(modes.to_nd, inputs)
+    data.attach_grad(), weight.attach_grad()
+    steps = []
+    for _ in range(count):
+        with mx.autograd.record(train_mode):
+            loss = mxop_ext.margin_softmax_loss(data, weight, label, **options)
+        loss.backward()
+        steps.append([array.asnumpy() for array in (loss, data.grad, weight.grad)])
+    return [np.array(results) for results in zip(*steps)]
 
 
 def assert_unbiased(estimates, expected):

@@ -90,6 +90,7 @@ GRAPHS = {
     "mxop_margin_softmax_loss": lambda x, w, label: mx.sym.Group(
         mxop_ext.margin_softmax_loss(x, w, label, m3=mx.sym.max(x, axis=1), return_pred=True)
     ),
+    "mxop_top_classes": lambda x, w, label: mx.sym.Group(mxop_ext.top_classes(x, w)),
     "mxop_qr": lambda x, w, label: mx.sym.Group(mxop_ext.qr(x)),
     "mxop_inv": lambda x, w, label: mxop_ext.inv(x),
     "mxop_solve": lambda x, w, label: mxop_ext.solve(x, w),

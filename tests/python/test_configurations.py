@@ -11,14 +11,14 @@ import pytest
 
 import mxop_ext
 
-ISAS = ["baseline", "avx2", "avx512", "avx512bf16"]
+ISAS = ["baseline", "avx2", "avx512", "avx512vnni", "avx512bf16"]
 
 pytestmark = pytest.mark.slow
 
 
-# The last two sets differ in the products of bfloat16 only, so they share the thread counts.
+# The last three sets differ in the products of bytes and bfloat16 only, so each takes one count.
 @pytest.mark.parametrize(
-    ("isa", "threads"), [*itertools.product(ISAS[:2], [1, 2]), *zip(ISAS[2:], [1, 2])]
+    ("isa", "threads"), [*itertools.product(ISAS[:2], [1, 2]), *zip(ISAS[2:], [2, 1, 2])]
 )
 def test_kernels(isa, threads):
     info = mxop_ext.runtime_info()

@@ -78,7 +78,10 @@ def test_mxnet_from_another_compiler_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("environment", "message"),
     [
-        ({"MXOP_MAX_ISA": "sse9"}, "MXOP_MAX_ISA must be baseline, avx2, avx512 or avx512bf16"),
+        (
+            {"MXOP_MAX_ISA": "sse9"},
+            "MXOP_MAX_ISA must be baseline, avx2, avx512, avx512vnni or avx512bf16",
+        ),
         (
             {"MXOP_LIBRARY": "missing.so"},
             "missing.so does not exist. Run `pip install .`",

@@ -20,22 +20,11 @@ from sampled_gradient_cases import (
     OPTIONS,
     ROWS,
     assert_unbiased,
+    draws,
     exact_gradients,
     problem,
 )
-
-
-def draws(inputs, count, train_mode=True, **options):
-    """The losses, the data's gradients and the weight's of so many steps."""
-    data, weight, label = map(modes.to_nd, inputs)
-    data.attach_grad(), weight.attach_grad()
-    steps = []
-    for _ in range(count):
-        with mx.autograd.record(train_mode):
-            loss = mxop_ext.margin_softmax_loss(data, weight, label, **options)
-        loss.backward()
-        steps.append([array.asnumpy() for array in (loss, data.grad, weight.grad)])
-    return [np.array(results) for results in zip(*steps)]
+from screen_cases import has_screen
 
 
 @pytest.mark.parametrize("samples", [1, 20, 200])
@@ -118,6 +107,17 @@ def test_far_more_pairs_than_expected_are_all_drawn():
     inputs = [np.array([[1.0, 0]]), weight, np.int32([np.argmin(chosen)]), sampled.SEED]
     _, grads = checks.check(sampled.RECORD, inputs, {"scale": 32.0, "gradient_samples": samples})
     assert grads[1].any(axis=1).sum() == chosen.sum() + 1 > 40 * samples
+    inputs[:2] = (array.astype("float32") for array in inputs[:2])
+    if has_screen():  # It then starts again without.
+        options = {"scale": 32.0, "gradient_samples": samples}
+        arguments = inputs, ["null", "write", "null", "null"], [np.ones(1, "float32")]
+        screened, plain = (
+            modes.imperative(
+                functools.partial(sampled.RECORD.function, **options, precision=p), *arguments
+            )
+            for p in ("int8", "float32")
+        )
+        np.testing.assert_equal(screened, plain)
 
 
 @pytest.mark.kernel
@@ -131,15 +131,21 @@ def test_slices_of_several_blocks(types, requests):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("samples", [100, 2000])
-def test_backward_survives_a_failed_forward_pass(samples):
+@pytest.mark.parametrize(
+    ("samples", "precision"), [(100, "float32"), (2000, "float32"), (100, "int8")]
+)
+def test_backward_survives_a_failed_forward_pass(samples, precision):
     """A static graph then holds what an earlier step left, which was of another size."""
-    function = functools.partial(mxop_ext.margin_softmax_loss, gradient_samples=samples, **OPTIONS)
+    function = functools.partial(
+        mxop_ext.margin_softmax_loss, gradient_samples=samples, precision=precision, **OPTIONS
+    )
     block = modes.Block(function)
     block.hybridize(static_alloc=True)
 
     def step(rows, label_type):
         data, weight, label = map(modes.to_nd, problem(rows=rows, classes=2100))
+        if precision == "int8":
+            data, weight = data.astype("float32"), weight.astype("float32")
         data.attach_grad()
         with mx.autograd.record():
             loss = block(data, weight, label.astype(label_type))
@@ -208,18 +214,19 @@ def test_arrays_from_a_data_loader(device):
 
 
 WITH_THREADS = """
-import sys, zlib, mxnet as mx, numpy as np, mxop_ext
+import itertools, sys, zlib, mxnet as mx, numpy as np, mxop_ext
 rng = np.random.default_rng(0)
 data, weight = (mx.nd.array(rng.standard_normal((rows, 32))) for rows in (256, 20_000))
 weight.attach_grad()
 mx.random.seed(3)
-for scale in (2, 16, 64):
+for scale, precision in itertools.product((2, 16, 64), ("float32", "int8")):
     with mx.autograd.record():
         loss = mxop_ext.margin_softmax_loss(
-            data, weight, mx.nd.arange(256), scale=scale, gradient_samples=2000
-        )
+            data, weight, mx.nd.arange(256), scale=scale, gradient_samples=2000,
+            precision=precision, return_pred=True, label_smoothing=0.1 * (scale == 16),
+        )[0]
     loss.backward()
-    print(zlib.crc32(weight.grad.asnumpy().tobytes()))
+    print(*(zlib.crc32(array.asnumpy().tobytes()) for array in (loss, weight.grad)))
 """
 
 

@@ -12,6 +12,7 @@ import modes
 from checks import assert_close
 from mxop_ext import gluon, load_checkpoint, save_checkpoint
 from sampled_gradient_cases import CLASSES, DIM, assert_unbiased, problem
+from screen_cases import require_screen
 
 DEVICES = [mx.cpu(0), mx.cpu(1), mx.cpu(0)]
 HEADS = {
@@ -62,6 +63,26 @@ def test_every_head_keeps_its_loss_and_is_unbiased(name):
     for pair in zip(estimates, expected):
         assert_unbiased(*pair)
     assert "gradient_samples=10" in repr(head)
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"devices": DEVICES}, {"devices": DEVICES, "sample_rate": 0.997}], ids=len
+)
+@pytest.mark.parametrize("name", HEADS)
+def test_every_head_is_unbiased_with_int8(name, layout):
+    require_screen()
+    head = make(name, "float32", gradient_samples=20, precision="int8", **layout)
+    plain = make(name, "float32")
+    loss, *expected = step(plain, 0, "float32")
+    head.hybridize(static_alloc=True, static_shape=True)
+    losses, *estimates = map(np.array, zip(*(step(head, seed, "float32") for seed in range(60))))
+    assert losses.std(axis=0).max() > 1e-6
+    np.testing.assert_allclose(losses.mean(axis=0), loss, atol=0.01)
+    for pair in zip(estimates, expected):
+        assert_unbiased(*pair)
+    data = modes.to_nd(problem()[0].astype("float32"))
+    for got, wanted in zip(head.topk(data, 3), plain.topk(data, 3)):
+        np.testing.assert_array_equal(got.asnumpy(), wanted.asnumpy())
 
 
 # The CPU lists its pairs for the first two, and at 70 a shard may list all of them.

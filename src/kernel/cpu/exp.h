@@ -45,8 +45,8 @@ MXOP_INLINE V Exp(V x) {
   return x < kUnderflow ? V{} : series * power;
 }
 
-// While alive, makes this thread take denormal operands and results for zero. Tiny probabilities and
-// gradients would otherwise take a slow path in many CPUs.
+// While alive, makes this thread take denormal operands and results for zero. Tiny probabilities
+// and gradients would otherwise take a slow path in many CPUs.
 class FlushDenormals {
 #ifdef __SSE2__
  public:

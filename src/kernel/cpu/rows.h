@@ -81,7 +81,7 @@ double Length(const T* values, Index size) {
   const T squares = Dot(values, values, size);
   if (IsSafeSumOfSquares(squares)) return std::sqrt(double{squares});
 
-  double largest = Limits::denorm_min(), scaled_squares = 0;
+  double largest = Limits::min(), scaled_squares = 0;
   for (Index i = 0; i < size; ++i) largest = std::max<double>(largest, std::abs(values[i]));
   for (Index i = 0; i < size; ++i) scaled_squares += (values[i] / largest) * (values[i] / largest);
   return largest * std::sqrt(scaled_squares);

@@ -220,7 +220,8 @@ void ScreenedBatch::Round(const Matrix<float>& directions) const {
       }
       typename Arithmetic::Sums sums{};
       for (Index k = 0; k < rows_.depth; ++k) {
-        Arithmetic::Add(sums, Splat(Arithmetic::kLargest * kEachByte), Load(words + k * kWordLanes));
+        Arithmetic::Add(sums, Splat(Arithmetic::kLargest * kEachByte),
+                        Load(words + k * kWordLanes));
       }
       Store(starts_ + first, reinterpret_cast<Words>(-sums));
     }

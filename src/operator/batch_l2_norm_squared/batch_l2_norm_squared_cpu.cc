@@ -40,8 +40,9 @@ class RowPieces {
   int threads_;
 };
 
-// Most rows of the centres' gradient are tiny, and many CPUs take a hundred cycles for each denormal
-// square. So those are flushed, and a row for which that matters is summed again, scaled up.
+// Most rows of the centres' gradient are tiny, and many CPUs take a hundred cycles for each
+// denormal square. So those are flushed, and a row for which that matters is summed again, scaled
+// up.
 template <class T>
 double SumOfSquares(const T* values, Index size) {
   using Limits = std::numeric_limits<T>;

@@ -118,7 +118,7 @@ class DenseBackward {
     if (!is_kept) {
       own.gemm.Multiply(weight, directions_transposed_, cosines);
       ScaleProducts(cosines, inverse_lengths);
-HideFartherCentres(cosines, job_.options.sub_centers);
+      HideFartherCentres(cosines, job_.options.sub_centers);
       HideTargets(cosines, centres, targets_, job_.options.sub_centers);
     }
     // An absent rule changes no cosine, so one version serves all draws.

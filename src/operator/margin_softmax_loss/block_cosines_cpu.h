@@ -88,8 +88,8 @@ class BlockCosines {
     for (Index i = 0; i < cosines.rows && count <= most; ++i) {
       for (Bits<T> n = 0; n < rows; n += kLanes<T>) {
         const Mask<T> wanted = doubts(Load(&cosines(i, n)), i, n) & (lanes + n < rows);
-        count += StoreSelected(doubts_ + count,
-                               PlaceOfPair(Convert<std::uint32_t>(lanes + n), i), wanted);
+        count += StoreSelected(doubts_ + count, PlaceOfPair(Convert<std::uint32_t>(lanes + n), i),
+                               wanted);
       }
     }
     if (count > most) return false;

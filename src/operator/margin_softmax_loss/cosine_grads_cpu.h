@@ -24,7 +24,8 @@ class CosineGrads {
   // `of_rows` is AdjacentRows, or a PairVector. With `weights`, the softmax's terms are drawn
   // already, and count that many times.
   template <class OfRows>
-  MXOP_INLINE Lanes operator()(Vec<T> cosine, Keys<T> centre_keys, const OfRows& of_rows, const Vec<T>* weights = nullptr) const {
+  MXOP_INLINE Lanes operator()(Vec<T> cosine, Keys<T> centre_keys, const OfRows& of_rows,
+                               const Vec<T>* weights = nullptr) const {
     const Vec<T> factor = of_rows(rows_.others), uniform = of_rows(rows_.uniform);
     // An ignored row may hold anything, NaN included.
     cosine = Abs(factor) + Abs(uniform) == 0 ? Splat(kHidden<T>) : cosine;

@@ -52,7 +52,6 @@ class Forward {
         kept_(KeptCosines<T>(job.kept_cosines.data(), lists_ ? 0 : job.KeptCentres(), batch_)),
         targets_(ReadTargets(job)),
         blocks_(BlocksOfCentres<T>(job, device)),
-        rough_logits_(job.options.scale, dim_),
         scratch_(CarveWorkspace(device, [&](Arena& arena) { return Layout(arena, device); })),
         rules_(job.options, scratch_.hard_above, scratch_.hard_shift) {}
 
@@ -61,12 +60,13 @@ class Forward {
     ParallelFor(scratch_.row_threads.size(), batch_,
                 [&](Index n, int thread) { StartRow(n, scratch_.row_threads[thread]); });
     for (Index n = batch_; n < VectorBatch<T>(batch_); ++n) {
-      scratch_.hard_above[n] = kAboveAllCosines, scratch_.hard_shift[n] = 0;
+      scratch_.hard_above[n] = scratch_.hard_shift[n] = 0;
     }
     scratch_.block_threads[0].block.Prepare(scratch_.directions, batch_);
     if constexpr (kScreens) {
+      rough_logits_.emplace(job_);
       row_error_ = WorstError(scratch_.directions.bytes->errors(), batch_);
-      if (!rough_logits_.AreFine(row_error_)) return false;
+      if (!rough_logits_->AreFine(row_error_)) return false;
     }
     if (lists_) lister_.emplace(job_, blocks_, rules_, scratch_.tallies, scratch_.lister, kScreens);
     if (!(job_.options.has_negative_rule() ? SumOthers<true>() : SumOthers<false>())) return false;
@@ -134,7 +134,8 @@ class Forward {
     }
     if constexpr (kScreens) {
       return !lister_->has_overflowed() &&
-             scratch_.correction->Run(lister_->template SiftByAllSums<kHasRule>(), rules_, scratch_.rows);
+             scratch_.correction->Run(lister_->template SiftByAllSums<kHasRule>(), rules_,
+                                      scratch_.rows);
     }
     return true;
   }
@@ -165,11 +166,11 @@ class Forward {
   // draws do not depend on the threads.
   bool Estimate(BlockCosines<T>& block, const Matrix<T>& cosines) const {
     const float error = Max(row_error_, WorstError(block.Round(), cosines.rows));
-    if (!rough_logits_.AreFine(error)) return false;
+    if (!rough_logits_->AreFine(error)) return false;
     block.Estimate(cosines);
     if (!job_.options.has_negative_rule()) return true;
     // A rule jumps at its thresholds, where a small error would be a large one.
-    const T near = rough_logits_.NearThreshold(error);
+    const T near = rough_logits_->NearThreshold(error);
     return block.LookAgain(cosines, [near, rules = rules_](Vec<T> rough, Index, Index n) {
       const NegativeRule<Vec<T>> rule = rules.Of(AdjacentRows<T>{n});
       return (Abs(rough - rule.filter_above) < near) | (Abs(rough - rule.hard_above) < near);
@@ -177,7 +178,8 @@ class Forward {
   }
 
   // In a copy, since which cosines need a second look depends on the thread's earlier blocks.
-  Matrix<T> ForPrediction(BlockScratch<T>& own, const Matrix<T>& rough, const Tally<T>& tally) const {
+  Matrix<T> ForPrediction(BlockScratch<T>& own, const Matrix<T>& rough,
+                          const Tally<T>& tally) const {
     const Matrix<T> copy = own.for_pred.Rows(0, rough.rows);
     CopyMatrix(rough, copy);
     if (!own.block.LookAgainAbove(copy, tally.best_cosines())) own.block.Compute(copy);
@@ -215,9 +217,9 @@ class Forward {
   const Matrix<T> kept_;
   const std::vector<Index> targets_;
   const ClassBlocks blocks_;
-  const RoughLogits rough_logits_;
   Scratch<T> scratch_;
   const RowRules<T> rules_;
+  std::optional<RoughLogits> rough_logits_;
   float row_error_ = 0;
   std::optional<Lister<T>> lister_;
 };

@@ -189,9 +189,11 @@ struct MarginSoftmaxForward : MarginSoftmaxInputs {
     if (seed) kept_centres.Put(1, static_cast<std::int32_t>(pairs));
   }
 
-  // The k of draws that are final in this pass. A shard cannot know its share of a row's sum yet, so
-  // it goes by its share of the classes.
-  double Samples() const { return 1.0 * *options.gradient_samples * classes() / options.classes_in_use; }
+  // The k of draws that are final in this pass. A shard cannot know its share of a row's sum yet,
+  // so it goes by its share of the classes.
+  double Samples() const {
+    return 1.0 * *options.gradient_samples * classes() / options.classes_in_use;
+  }
 
   // How many centres the CPU keeps the cosines of.
   Index KeptCentres() const {

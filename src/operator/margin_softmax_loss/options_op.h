@@ -69,7 +69,7 @@ Operator<Options> WithPrecision(Operator<Options> op) {
   return op.Choice("precision", &Options::precision, PrecisionNames(),
                    "What the operands of the matrix products are rounded to. Sums stay in float32. "
                    "A device without tensor cores for tf32 or float16 computes those in float32. "
- "int8 lets the loss estimate its sum over the other classes in training.");
+                   "int8 lets the loss estimate its sum over the other classes in training.");
 }
 
 template <class Options>

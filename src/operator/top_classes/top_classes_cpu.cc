@@ -10,7 +10,8 @@ namespace {
 // The rows of one walk over the centres. It bounds the workspace, whatever the batch.
 constexpr Index kRowsAtOnce = 256;
 
-// Below these, rounding a centre and sifting its cosines took as long on a Zen 4 as the screen saved.
+// Below these, rounding a centre and sifting its cosines took as long on a Zen 4 as the screen
+// saved.
 constexpr Index kFewestScreenedRows = 17, kNarrowestScreen = 64, kFewestScreenedElements = 8192;
 
 // After a block in which the screen ruled out too little, it rests for some blocks: twice as many
@@ -18,7 +19,9 @@ constexpr Index kFewestScreenedRows = 17, kNarrowestScreen = 64, kFewestScreened
 class Rests {
  public:
   bool SkipsBlock() { return left_ > 0 && left_--; }
-  void Note(bool has_helped) { left_ = length_ = has_helped ? 0 : std::min(2 * length_ + 1, kLongest); }
+  void Note(bool has_helped) {
+    left_ = length_ = has_helped ? 0 : std::min(2 * length_ + 1, kLongest);
+  }
 
  private:
   static constexpr int kLongest = 31;
@@ -86,14 +89,16 @@ class Search {
                              own.TakeMatrix<T>(block, padded),
                              {own, job_, directions, block, device.isa}};
     };
-    return {{arena, job_.data, 1}, directions, ForEachThread(arena, blocks_.threads(), block_scratch)};
+    return {
+        {arena, job_.data, 1}, directions, ForEachThread(arena, blocks_.threads(), block_scratch)};
   }
 
   static constexpr bool kCanScreen = kHasScreen && std::is_same_v<T, float>;
 
   bool Screens(Index rows) const {
     return kCanScreen && job_.options.precision != Precision::kBfloat16 &&
-           rows >= kFewestScreenedRows && dim_ >= kNarrowestScreen && dim_ <= kWidestScreen && rows * dim_ >= kFewestScreenedElements;
+           rows >= kFewestScreenedRows && dim_ >= kNarrowestScreen && dim_ <= kWidestScreen &&
+           rows * dim_ >= kFewestScreenedElements;
   }
 
   // Returns whether it has filled in cosines that are exact wherever they could enter a heap.

@@ -25,7 +25,8 @@ void InferShapes(Shapes& shapes, const Options& options) {
   });
   if (options.is_shard || centres == kUnknownSize) return;
   const Index classes = centres / options.sub_centers;
-  Require(options.k <= classes, "k must be at most the number of classes, ", classes, ", got ", options.k);
+  Require(options.k <= classes, "k must be at most the number of classes, ", classes, ", got ",
+          options.k);
 }
 
 void InferTypes(Types& types, const Options& options) {
@@ -52,16 +53,17 @@ Operator<Options> Searching(Operator<Options> op) {
 }
 
 OperatorSpec TopClassesOperator() {
-  return Searching({"mxop_top_classes",
-                    R"(Each row's k highest cosines with the classes, in descending order, and those classes.
+  return Searching(
+      {"mxop_top_classes",
+       R"(Each row's k highest cosines with the classes, in descending order, and those classes.
 
 Of equal ones the lowest class comes first. A row with a NaN cosine gets NaN and -1 throughout.)"});
 }
 MXOP_REGISTER(TopClassesOperator);
 
 OperatorSpec TopOfShardOperator() {
-  return AsShard(Searching({"_mxop_top_classes",
-                            "The same for a shard. Places beyond its classes hold -2 and -1."}));
+  return AsShard(Searching(
+      {"_mxop_top_classes", "The same for a shard. Places beyond its classes hold -2 and -1."}));
 }
 MXOP_REGISTER(TopOfShardOperator);
 

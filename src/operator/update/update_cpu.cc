@@ -16,11 +16,17 @@ void ForEachWeight(const UpdateWeight<cpu, T>& job, const Device& device, const 
     [[maybe_unused]] const FlushDenormals flush;
     constexpr Index kWholeCacheLines = 16;
     const Range share = Share(size, thread, threads, kWholeCacheLines);
-    ForEachVector<T>(share.size(), [update, first = share.begin, weight = job.weight.dptr_,
-                                    grad = job.grad.dptr_](Index i, Index count) MXOP_INLINE_LAMBDA {
-      i += first;
-      Store(weight + i, update(Load(weight + i, count), Load(grad + i, count), i, count), count);
-    });
+    T *weight = job.weight.dptr_, *grad = job.grad.dptr_;
+    // Last piece first: the norm's pass has left the gradient's end in the cache.
+    constexpr Index kPiece = 1 << 16;
+    for (Index piece = CeilDiv(share.size(), kPiece) - 1; piece >= 0; --piece) {
+      const Index first = share.begin + piece * kPiece;
+      ForEachVector<T>(std::min(kPiece, share.end - first), [=](Index i,
+                                                                Index count) MXOP_INLINE_LAMBDA {
+        i += first;
+        Store(weight + i, update(Load(weight + i, count), Load(grad + i, count), i, count), count);
+      });
+    }
   });
 }
 
@@ -32,9 +38,11 @@ void Run(const UpdateWeight<cpu, T>& job, const Device& device) {
   const T momentum = options.momentum.value_or(0), beta2 = options.beta2.value_or(0);
   const T epsilon = options.epsilon, limit = options.clip_gradient.value_or(INFINITY);
   T *means = job.mean.dptr_, *variances = job.variance.dptr_;
-  const auto clip = [=](V g) MXOP_INLINE_LAMBDA { return -Max(Splat(-limit), -Max(Splat(-limit), g)); };
+  const auto clip = [=](V g)
+                        MXOP_INLINE_LAMBDA { return -Max(Splat(-limit), -Max(Splat(-limit), g)); };
   // SGD adds the weight decay after clipping, and Adam before.
-  const auto descent = [=](V w, V g) MXOP_INLINE_LAMBDA { return lr * wd * w + lr * clip(rescale * g); };
+  const auto descent = [=](V w, V g)
+                           MXOP_INLINE_LAMBDA { return lr * wd * w + lr * clip(rescale * g); };
   if (options.beta2) {
     ForEachWeight(job, device, [=](V w, V g, Index i, Index count) MXOP_INLINE_LAMBDA {
       g = clip(rescale * g + wd * w);
@@ -51,7 +59,8 @@ void Run(const UpdateWeight<cpu, T>& job, const Device& device) {
       return w + velocity;
     });
   } else {
-    ForEachWeight(job, device, [=](V w, V g, Index, Index) MXOP_INLINE_LAMBDA { return w - descent(w, g); });
+    ForEachWeight(job, device,
+                  [=](V w, V g, Index, Index) MXOP_INLINE_LAMBDA { return w - descent(w, g); });
   }
 }
 

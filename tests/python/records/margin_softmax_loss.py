@@ -331,7 +331,7 @@ RECORD = Record(
         BadCall(
             GOOD,
             {"precision": "half"},
-            "precision must be one of 'float32', 'bfloat16', 'tf32', 'float16', got 'half'",
+            "precision must be one of 'float32', 'bfloat16', 'tf32', 'float16', 'int8', got 'half'",
         ),
         BadCall(
             GOOD, {"sub_centers": 3}, "weight must have a multiple of sub_centers = 3 rows, got 4"

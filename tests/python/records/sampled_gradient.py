@@ -15,11 +15,11 @@ def _scramble(counters):
     return bits ^ bits >> np.uint64(31)
 
 
-def uniform_numbers(seed, rows, centres):
-    """One for each pair of a row and a centre."""
+def uniform_numbers(seed, rows, classes):
+    """One for each pair of a row and a class."""
     start = _scramble(seed.astype("uint32").astype("uint64"))
-    keys = _scramble(start + np.arange(2 * max(rows, centres), dtype="uint64")) >> np.uint64(32)
-    sums = (keys[: 2 * rows : 2, None] + keys[1 : 2 * centres : 2]).astype("uint32")
+    keys = _scramble(start + np.arange(2 * max(rows, classes), dtype="uint64")) >> np.uint64(32)
+    sums = (keys[: 2 * rows : 2, None] + keys[1 : 2 * classes : 2]).astype("uint32")
     return (sums >> 1 | 1) / 2**31
 
 
@@ -37,8 +37,7 @@ def reference_gradients(
     output_grads, data, weight, label, seed, *, gradient_samples, return_pred=False, **options
 ):
     s = loss.Softmax(data, weight, label, **options)
-    numbers = uniform_numbers(seed, len(data), len(weight)).reshape(s.nearest.shape)
-    numbers = np.sum(numbers * s.nearest, axis=2)
+    numbers = uniform_numbers(seed, *s.log_p.shape)
     others, smoothing = np.exp(s.log_p), s.wanted.copy()
     others[s.target] = 0
     shares = others / np.maximum(others.sum(axis=1, keepdims=True), 1e-300)
@@ -116,6 +115,7 @@ RECORD = replace(
             )
             for bad in (0, 0.1, True)
         ),
+        BadCall(loss.GOOD, {"precision": "int8"}, "precision 'int8' needs gradient_samples"),
         BadCall([*loss.GOOD, ones(1)], {"gradient_samples": 1}, "seed must have type int32"),
         BadCall([*loss.GOOD, SEED[[0, 0]]], {"gradient_samples": 1}, "seed must have shape (1,)"),
         BadCall([*loss.GOOD[:2], np.int32([0, 4]), SEED], {"gradient_samples": 1}, loss.LABEL_RULE),

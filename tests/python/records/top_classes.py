@@ -49,9 +49,8 @@ def _eleven_bits(rng):
 
 
 TOP_CLASSES = Record(
-    operator="_mxop_top_classes",
-    function_name="",
-    input_names=("data", "weight"),
+    operator="mxop_top_classes",
+    function_name="top_classes",
     reference=reference,
     reference_gradients=lambda _, data, weight, **options: [0 * data, 0 * weight],
     differentiable=2,
@@ -60,12 +59,12 @@ TOP_CLASSES = Record(
     examples=[
         example(5, 4, 7, k=3),
         example(1, 3, 1),
-        example(3, 4, 2, k=4, first_class=10),
         example(9, 5, 6, k=6, sub_centers=3),
         Example("rising-and-tied", _rising_and_tied, {"k": 5}, large=True),
         example(37, 85, 1001, True, k=5, sub_centers=2),
         example(261, 9, 150, True, k=2),
         example(3, 8, 500, True, k=130),
+        example(130, 67, 1200, True),  # Large enough for the screen.
     ],
     empty_examples=[example(0, 3, 4, k=2)],
     huge_examples=[example(1030, 3, 12300)],
@@ -77,8 +76,20 @@ TOP_CLASSES = Record(
     types=loss.RECORD.types,
     bad_calls=[
         BadCall(loss.GOOD[:2], {"k": 0}, "k must be an integer >= 1, got 0"),
+        BadCall(loss.GOOD[:2], {"k": 5}, "k must be at most the number of classes, 4, got 5"),
         BadCall([ones(2, 5), ones(4, 3)], {}, "weight must have shape (num_classes, dim) = (?, 5)"),
     ],
+)
+
+OF_A_SHARD = replace(
+    TOP_CLASSES,
+    operator="_mxop_top_classes",
+    function_name="",
+    input_names=("data", "weight"),
+    examples=[example(5, 4, 7, k=3, first_class=2), example(3, 4, 2, k=4, first_class=10)],
+    huge_examples=[],
+    narrow_examples=[],
+    bad_calls=TOP_CLASSES.bad_calls[:1],
 )
 
 

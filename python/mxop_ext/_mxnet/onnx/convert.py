@@ -26,7 +26,8 @@ _ADVICE = {
     "mxop_inv": _OUTSIDE,
     "mxop_solve": _OUTSIDE,
     "mxop_lstsq": _OUTSIDE,
-    "mxop_top_classes": "In place of head.topk, export head.logits and MXNet's topk of them.",
+    "mxop_top_classes": "In place of head.topk, export head.logits and MXNet's topk of them. "
+    "In place of top_classes, export the products of normalised rows likewise.",
     "mxop_margin_softmax_loss": _OF_A_HEAD,
 }
 

@@ -10,9 +10,8 @@ import mxnet as mx
 from ..._mxnet.labels import read_labels
 from ..._mxnet.operators import Array, describe_kind, invoke, kind_of, options_for
 from ...errors import BatchError
-from ...ops.margin import top_classes
 from ...ops.arrays import of_kind, scaled_cosines, total
-from ...ops.margin import margin_softmax_loss
+from ...ops.margin import margin_softmax_loss, top_classes
 from ..margins.base import Batch, FixedMargin
 from ..objective import Objective, check_sample_weight
 from .layout import Layout

@@ -17,18 +17,23 @@
 
 namespace mxop::MXOP_TARGET {
 
-// No bias is not enough: a class that the screen underrates is rarely drawn, and then counts for far
-// too much. So the screen is used only while its errors are small in the logits.
+// No bias is not enough: a class that the screen underrates is rarely drawn, and then counts for
+// far too much. So the screen is used only while its errors are small in the logits.
 //
 // A direction with the screen's error e moves a cosine by about e / sqrt(dim), since what rounding
 // takes from it points nowhere in particular. But where small elements round to zero, that points
 // along the direction itself, and moves its near neighbours' cosines by up to e^2.
 class RoughLogits {
  public:
-  RoughLogits(double scale, Index dim) : scale_(scale), spread_(1 / std::sqrt(1.0 * dim)) {}
+  explicit RoughLogits(const MarginSoftmaxForward<cpu, float>& job)
+      : slope_(job.options.scale), spread_(1 / std::sqrt(1.0 * job.data.cols)) {
+    for (Index n = 0; job.options.use_hard_negatives && n < job.data.rows; ++n) {
+      slope_ = std::max(slope_, job.options.scale * (std::abs(job.hard_shift[n]) + 2));
+    }
+  }
 
   // False for NaN. With two standard deviations, the logits must stay within 1.
-  bool AreFine(float error) const { return scale_ * CosineError(error, 2) <= 1; }
+  bool AreFine(float error) const { return slope_ * CosineError(error, 2) <= 1; }
 
   // Further than this from a NegativeRule's threshold, a rough cosine is on the exact one's side.
   // Two directions' errors add up to sqrt(2) of one, so these are 5.7 standard deviations.
@@ -39,7 +44,8 @@ class RoughLogits {
     return error * (error + deviations * spread_);
   }
 
-  double scale_, spread_;
+  double slope_;  // The steepest of a logit by its cosine.
+  double spread_;
 };
 
 class Correction {
@@ -55,14 +61,12 @@ class Correction {
         floor_(arena.Take<float>(directions.rows)),
         row_keys_(arena.Take<std::uint32_t>(directions.rows)),
         threads_(ForEachThread(arena, blocks.threads(), [&](Arena& own) {
-          const Index pairs = blocks.largest() / options_.sub_centers * directions.rows;
-          return Thread{{own, job.weight, blocks.largest()},
-                        PairRun<float>::Take(own, pairs),
-                        own.Take<float>(pairs + kLanes<float>),
-                        own.Take<Nearest>(pairs + kPairsAtOnce),
-                        own.Take<Sums>(directions.rows),
-                        own.Take<float>(directions.cols),
-                        own.Take<double>(directions.cols)};
+          const Index pairs = kPairsInPiece + directions.rows;
+          return Thread{
+              {own, job.weight, blocks.largest()},    PairRun<float>::Take(own, pairs),
+              own.Take<float>(pairs + kLanes<float>), own.Take<Nearest>(pairs + kPairsAtOnce),
+              own.Take<Sums>(directions.rows),        own.Take<float>(directions.cols),
+              own.Take<double>(directions.cols)};
         })) {}
 
   // Corrects the rows' sums over the other classes, and the list. Returns false if that shows the
@@ -93,26 +97,32 @@ class Correction {
   };
   struct Nearest {
     float cosine;
-    std::int32_t centre;
+    Index centre;
   };
   struct Thread {
     WideRows<float> weight;
-    PairRun<float> exact;  // A block's pairs, with each class's truly nearest centre.
+    PairRun<float> exact;  // A piece's pairs, with each class's truly nearest centre.
     float* rough;          // Their rough cosines.
-    Nearest* nearest;      // For the block's pairs as they were listed.
+    Nearest* nearest;      // For the pairs as they were listed.
     Sums* sums;            // What each row's must grow by.
     float* block_sum;
     double* centre_sum;
   };
 
-  void RunBlock(const Thread& own, const PairList<float>& list, const RowRules<float>& rules, Index block) const {
+  void RunBlock(const Thread& own, const PairList<float>& list, const RowRules<float>& rules,
+                Index block) const {
     const Range centres = blocks_[block];
     const Matrix<float> weight = own.weight.Read(centres);
     const float* inverse_lengths = job_.inverse_lengths.data() + centres.begin;
     const PairRun<float> run = list[block];
-    const PairRun<float> exact = ComputePairs(own, run, weight, inverse_lengths);
-    Weigh(own, exact, rules, KeysOfBlock(job_.Keys(), centres), list.WeightsOf(run));
-    exact.CopyTo(run.places, run.cosines);
+    const BlockKeys keys = KeysOfBlock(job_.Keys(), centres);
+    for (Index first = 0, end = 0; first < run.size; first = end) {
+      end = EndOfClass(run, std::min(first + kPairsInPiece, run.size) - 1);
+      const PairRun<float> piece = run.Part(first, end - first);
+      const PairRun<float> exact = ComputePairs(own, piece, weight, inverse_lengths);
+      Weigh(own, exact, rules, keys, list.WeightsOf(piece));
+      exact.CopyTo(piece.places, piece.cosines);
+    }
     if (!sums_centres_) return;
     // In two stages, since one sum over a million similar centres would drift in float32.
     for (Index i = 0; i < weight.rows; ++i) {
@@ -121,17 +131,28 @@ class Correction {
     for (Index k = 0; k < weight.cols; ++k) own.centre_sum[k] += own.block_sum[k];
   }
 
+  Index FirstCentre(const PairRun<float>& run, Index pair) const {
+    const auto centre = static_cast<std::int32_t>(run.Centre(pair));  // Divides faster in 32 bits.
+    return centre - centre % static_cast<std::int32_t>(options_.sub_centers);
+  }
+
+  Index EndOfClass(const PairRun<float>& run, Index pair) const {
+    const Index next = FirstCentre(run, pair) + options_.sub_centers;
+    while (pair < run.size && run.Centre(pair) < next) ++pair;
+    return pair;
+  }
+
   // The result is ordered by centre, as the list must be.
   PairRun<float> ComputePairs(const Thread& own, const PairRun<float>& run,
                               const Matrix<float>& weight, const float* inverse_lengths) const {
-    const Index each = options_.sub_centers;
     for (Index first = 0; first < run.size; first += kPairsAtOnce) {
       FindNearest(run, first, weight, inverse_lengths, own.nearest + first);
     }
     PairRun<float> exact = own.exact;
-    for (Index first = 0, begin = 0, end = 0; first < weight.rows; first += each, begin = end) {
-      while (end < run.size && run.Centre(end) < first + each) ++end;
-      for (Index i = first; i < first + each; ++i) {
+    for (Index begin = 0, end = 0; begin < run.size; begin = end) {
+      end = EndOfClass(run, begin);
+      for (Index first = FirstCentre(run, begin), i = first; i < first + options_.sub_centers;
+           ++i) {
         for (Index pair = begin; pair < end; ++pair) {
           if (own.nearest[pair].centre != i) continue;
           exact.places[exact.size] = PlaceOfPair<std::uint32_t>(run.Row(pair), i);
@@ -146,18 +167,17 @@ class Correction {
   // For kPairsAtOnce from `first` on. Past the run's end, it repeats the last.
   MXOP_INLINE void FindNearest(const PairRun<float>& run, Index first, const Matrix<float>& weight,
                                const float* inverse_lengths, Nearest* nearest) const {
-    const std::int32_t each = options_.sub_centers;
     const auto pair_at = [&](Index step) { return std::min(first + step, run.size - 1); };
     const float* later = weight.Row(run.Centre(pair_at(kPairsAhead)));
     const float* directions[kPairsAtOnce];
-    std::int32_t classes[kPairsAtOnce];  // Their first centres.
+    Index classes[kPairsAtOnce];  // Their first centres.
     MXOP_UNROLL
     for (int p = 0; p < kPairsAtOnce; ++p) {
       directions[p] = directions_.Row(run.Row(pair_at(p)));
-      classes[p] = static_cast<std::int32_t>(run.Centre(pair_at(p))) / each * each;
+      classes[p] = FirstCentre(run, pair_at(p));
       nearest[p] = {kHidden<float>, classes[p]};
     }
-    for (std::int32_t i = 0; i < each; ++i) {
+    for (Index i = 0; i < options_.sub_centers; ++i) {
       Vec<float> sums[kPairsAtOnce] = {};
       ForEachVector<float>(weight.cols, [&](Index k, Index count) MXOP_INLINE_LAMBDA {
         __builtin_prefetch(later + k, 0, 2);
@@ -175,8 +195,8 @@ class Correction {
   }
 
   // Draws among the pairs. Those that are not drawn get a weight of zero.
-  void Weigh(const Thread& own, const PairRun<float>& run, const RowRules<float>& rules, const BlockKeys& keys,
-             float* weights) const {
+  void Weigh(const Thread& own, const PairRun<float>& run, const RowRules<float>& rules,
+             const BlockKeys& keys, float* weights) const {
     using V = Vec<float>;
     const float scale = options_.scale, smoothing_floor = options_.smoothing_floor();
     const V smoothing = Splat(options_.draws_smoothing() ? 1.0f : 0.0f);
@@ -184,7 +204,8 @@ class Correction {
       const Index count = std::min<Index>(kLanes<float>, run.size - first);
       const PairVector<float> pairs(run, first);
       const NegativeRule<V> rule = rules.Of(pairs);
-      const V exact = rule.Value(pairs.cosines()), rough = rule.Value(Load(own.rough + first, count));
+      const V exact = rule.Value(pairs.cosines()),
+              rough = rule.Value(Load(own.rough + first, count));
       const V top = pairs(top_), floor = pairs(floor_);
       // The limit keeps a term that is far off finite, so that its row's sum shows it.
       const V exact_term = Exp(-Max(Splat(-40.0f), (top - exact) * scale));

@@ -22,9 +22,9 @@ namespace mxop {
 
 // How a backward pass finds its pairs.
 enum class Pairs : std::int32_t {
-  kAll,     // The exact gradient.
-  kDrawn,   // It draws them among all cosines.
-  kListed,  // It draws them among the candidates that the forward pass has listed.
+  kAll,      // The exact gradient.
+  kDrawn,    // It draws them among all cosines.
+  kListed,   // It draws them among the candidates that the forward pass has listed.
   kWeighed,  // The forward pass has drawn them: see correction_cpu.h.
 };
 
@@ -42,7 +42,8 @@ class DrawKeys {
   MXOP_SHARED DrawKeys(std::int32_t seed, Index stream, Index first_class, Index sub_centers)
       : start_(
             Scramble(static_cast<std::uint64_t>(stream) << 32 | static_cast<std::uint32_t>(seed))),
-        first_class_(first_class), sub_centers_(static_cast<std::uint32_t>(sub_centers)) {}
+        first_class_(first_class),
+        sub_centers_(static_cast<std::uint32_t>(sub_centers)) {}
 
   MXOP_SHARED std::uint32_t OfRow(Index n) const { return At(2 * n); }
   // Its class's, so that a draw does not depend on which sub-centre is the nearest.

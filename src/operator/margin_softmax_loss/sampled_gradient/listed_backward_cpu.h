@@ -56,7 +56,8 @@ template <class T>
 class ListedBackward {
  public:
   ListedBackward(const MarginSoftmaxBackward<cpu, T>& job, bool is_weighed, const Device& device)
-      : job_(job), is_weighed_(is_weighed),
+      : job_(job),
+        is_weighed_(is_weighed),
         batch_(job.data.rows),
         dim_(job.data.cols),
         targets_(ReadTargets(job)),
@@ -140,8 +141,9 @@ class ListedBackward {
     const Matrix<T> weight = own.weight.Read(centres);
     for (Index block = span.begin; block < span.end; ++block) {
       const PairRun<T> run = list_[block];
-own.products.Collect(rows, run, is_weighed_ ? list_.WeightsOf(run) : nullptr, blocks_[block], blocks_[block].begin - centres.begin,
-                           weight, job_.inverse_lengths.dptr_ + centres.begin);
+      own.products.Collect(rows, run, is_weighed_ ? list_.WeightsOf(run) : nullptr, blocks_[block],
+                           blocks_[block].begin - centres.begin, weight,
+                           job_.inverse_lengths.dptr_ + centres.begin);
     }
     const auto multiply = [&](const Matrix<T>& weight_grad, bool add) {
       own.products.Multiply({weight, weight_grad, rows.directions, direction_grads, add, Streams()},

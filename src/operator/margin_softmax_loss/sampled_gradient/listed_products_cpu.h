@@ -38,8 +38,8 @@ class ListedProducts {
 
   // `weight` and `inverse_lengths` are those of the span, in which the block starts at `first`.
   // `weights` is null unless the candidates are drawn already.
-  void Collect(const ListedRows<T>& rows, const PairRun<T>& candidates, const T* weights, Range block, Index first,
-               const Matrix<T>& weight, const T* inverse_lengths) const {
+  void Collect(const ListedRows<T>& rows, const PairRun<T>& candidates, const T* weights,
+               Range block, Index first, const Matrix<T>& weight, const T* inverse_lengths) const {
     const PairRun<T> pairs = rows.sieved.options->has_negative_rule()
                                  ? Differentiate<true>(rows, candidates, weights, block)
                                  : Differentiate<false>(rows, candidates, weights, block);
@@ -101,7 +101,8 @@ class ListedProducts {
 
   // Returns the candidates that pass the sieve, and fills grads_ for them.
   template <bool kHasRule>
-  PairRun<T> Differentiate(const ListedRows<T>& rows, const PairRun<T>& candidates, const T* weights, Range block) const {
+  PairRun<T> Differentiate(const ListedRows<T>& rows, const PairRun<T>& candidates,
+                           const T* weights, Range block) const {
     const BlockKeys keys = KeysOfBlock(rows.sieved.keys, block);
     PairRun<T> passed = pairs_;
     if (!candidates.HasRowsBelow(rows.directions.rows)) return passed;  // Noise, as in PairList.
@@ -115,7 +116,9 @@ class ListedProducts {
     for (Index first = 0; first < passed.size; first += kLanes<T>) {
       const PairVector<T> pairs(passed, first);
       const Vec<T> counts = weights ? Load(weights + first, passed.size - first) : Vec<T>{};
-      Store(grads_ + first, differentiate(pairs.cosines(), pairs.OfCentres(keys), pairs, weights ? &counts : nullptr).grad);
+      Store(grads_ + first, differentiate(pairs.cosines(), pairs.OfCentres(keys), pairs,
+                                          weights ? &counts : nullptr)
+                                .grad);
     }
     return passed;
   }

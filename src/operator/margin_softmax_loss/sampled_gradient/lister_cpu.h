@@ -44,19 +44,22 @@ class Lister {
   };
 
   Lister(const MarginSoftmaxForward<cpu, T>& job, const ClassBlocks& blocks,
-         const RowRules<T>& rules, const std::vector<Tally<T>>& tallies, const Scratch& scratch, bool is_rough)
+         const RowRules<T>& rules, const std::vector<Tally<T>>& tallies, const Scratch& scratch,
+         bool is_rough)
       : options_(job.options),
         padded_(VectorBatch<T>(job.data.rows)),
         blocks_(blocks),
         tallies_(tallies),
         rows_{&job.options, job.Keys(), scratch.row_keys, rules},
         samples_(scratch.samples),
-        list_(job.kept_cosines.data(), ElementCount(job.kept_cosines.tensor), blocks.count(), is_rough),
+        list_(job.kept_cosines.data(), ElementCount(job.kept_cosines.tensor), blocks.count(),
+              is_rough),
         threads_(scratch.threads) {
     list_.Clear();
     for (Index n = 0; n < padded_; ++n) {
       scratch.row_keys[n] = rows_.keys.OfRow(n);
-      scratch.samples[n] = job.Counts(n) ? (is_rough ? job.Samples() : *options_.gradient_samples) : 0;
+      scratch.samples[n] =
+          job.Counts(n) ? (is_rough ? job.Samples() : *options_.gradient_samples) : 0;
     }
     for (const Thread& thread : threads_) {
       std::fill_n(thread.elsewhere, padded_ / kLanes<double>, OthersOfRows{});
@@ -99,8 +102,6 @@ class Lister {
   bool has_overflowed() const { return has_overflowed_; }
 
  private:
-  static constexpr Index kPairsInPiece = 1024;  // Few enough to stay in L1.
-
   bool Append(Index block, const PairRun<T>& pairs) {
     const Index first = used_.fetch_add(pairs.size, std::memory_order_relaxed);
     if (first + pairs.size > list_.capacity()) return false;
@@ -141,8 +142,7 @@ class Lister {
     const BlockKeys keys = KeysOfBlock(rows_.keys, blocks_[block]);
     Index passed = 0;
     for (Index first = 0; first < run.size; first += kPairsInPiece) {
-      const PairRun<T> source{run.places + first, run.cosines + first,
-                              std::min(kPairsInPiece, run.size - first)};
+      const PairRun<T> source = run.Part(first, std::min(kPairsInPiece, run.size - first));
       own.sieve.template SiftRun<kHasRule>(rows_, source, keys, own.piece);
       own.piece.CopyTo(run.places + passed, run.cosines + passed);
       passed += own.piece.size;

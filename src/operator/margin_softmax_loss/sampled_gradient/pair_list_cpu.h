@@ -18,6 +18,9 @@ inline BlockKeys KeysOfBlock(const DrawKeys& keys, Range centres) {
   return block;
 }
 
+// A run is worked on in pieces that stay in L1.
+inline constexpr Index kPairsInPiece = 1024;
+
 // Pairs of one block, ordered by centre and then by row.
 template <class T>
 struct PairRun {
@@ -29,6 +32,8 @@ struct PairRun {
   static PairRun Take(Arena& arena, Index pairs) {
     return {arena.Take<std::uint32_t>(pairs + kLanes<T>), arena.Take<T>(pairs + kLanes<T>), 0};
   }
+
+  PairRun Part(Index first, Index count) const { return {places + first, cosines + first, count}; }
 
   // The new place may overlap this one.
   void CopyTo(std::uint32_t* new_places, T* new_cosines) const {
