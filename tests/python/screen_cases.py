@@ -8,7 +8,7 @@ import pytest
 
 import mxop_ext
 
-KINDS = ["random", "crowded", "sparse", "one axis", "wild lengths"]
+KINDS = ["random", "crowded", "sparse", "one axis", "wild lengths", "ternary"]
 
 
 def rows_of(kind, count, dim, rng):
@@ -23,6 +23,8 @@ def rows_of(kind, count, dim, rng):
         rows[:, dim // 2] += 1.5 * np.sqrt(dim)
     elif kind == "wild lengths":
         rows *= 10 ** rng.uniform(-25, 25, (count, 1))
+    elif kind == "ternary":
+        rows = np.sign(rows) * ((np.abs(rows) > 0.3) | (np.arange(dim) == 0))
     return rows.astype("float32")
 
 

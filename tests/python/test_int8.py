@@ -61,7 +61,8 @@ def assert_all_unbiased(inputs, count, **options):
 def test_the_sum_and_the_gradients_have_no_bias(kind, dim):
     scale = 16.0 if dim < 1000 else 2.0  # Low enough for the screen to stay on.
     errors = assert_all_unbiased(problem(kind, dim, classes=200), 120, m3=0.35, scale=scale)
-    assert dim == 1 or errors.std(axis=0).max() > 1e-7, "nothing was estimated"
+    are_bytes = dim == 1 or kind == "ternary"
+    assert are_bytes or errors.std(axis=0).max() > 1e-7, "nothing was estimated"
 
 
 @pytest.mark.parametrize("options", OTHER_OPTIONS, ids="-".join)
@@ -124,6 +125,33 @@ def test_a_class_next_to_a_threshold_is_on_its_true_side(rule):
     np.testing.assert_allclose(
         loss, *exact.reference(*widened([data, weight, label]), **options), atol=1e-4
     )
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("dim", "first"), [(384, 1), (768, 1), (512, 14.7), (512, 9.1)])
+def test_binary_codes_whose_elements_all_round_the_same_way(dim, first):
+    """Each row has a class just below the threshold, by a few flipped signs."""
+    data, weight, label = problem(dim=dim, rows=16)
+    data, weight = np.sign(data), np.sign(weight)
+    for n in range(16):
+        weight[n + 1] = data[n] * np.where(np.arange(dim) < dim - dim // 8 - n, 1, -1)
+    data[:, 0] = weight[:, 0] = first
+    threshold = 1e-3 + data[0] @ weight[1] / (data[0] @ data[0])
+    options = {"scale": 64.0, "interclass_threshold": float(threshold)}
+    [loss], _, _ = estimates([data, weight, label], 1, **options)
+    [expected] = exact.reference(*widened([data, weight, label]), **options)
+    np.testing.assert_allclose(loss, expected, atol=1e-3)
+
+
+@pytest.mark.kernel
+def test_an_ignored_row_may_hold_nan_and_changes_nothing():
+    data, weight, label = problem(each=2)
+    label[2], results = -1, []
+    for value in (1, np.nan):
+        data[2] = value
+        mx.random.seed(1)
+        results.append(estimates([data, weight, label], 1, **OPTIONS, **OTHER_OPTIONS[-1]))
+    np.testing.assert_equal(*results)
 
 
 @pytest.mark.kernel

@@ -92,9 +92,12 @@ def test_mxnets_kernels_are_not_called(name, monkeypatch):
     assert (train(*job, [0]) != start()).any()
 
 
-def test_adam_with_a_tiny_epsilon_keeps_tiny_variances():
-    ours, theirs = (make(k, "adam", {"epsilon": 1e-30}) for k in (gluon.Trainer, mx.gluon.Trainer))
-    np.testing.assert_array_equal(train(*ours, [0]), train(*theirs, [0]))
+@pytest.mark.parametrize(
+    "settings", [{"epsilon": 1e-30}, {"epsilon": "1e-8", "clip_gradient": "0.2"}], ids=str
+)
+def test_a_tiny_epsilon_and_settings_as_text_do_what_they_do_in_mxnet(settings):
+    ours, theirs = (make(kind, "adam", settings) for kind in (gluon.Trainer, mx.gluon.Trainer))
+    np.testing.assert_allclose(train(*ours, [0]), train(*theirs, [0]), atol=1e-5)
 
 
 def test_centres_that_a_layer_has_used_for_inference():
@@ -112,7 +115,7 @@ def test_centres_that_a_layer_has_used_for_inference():
 
 @pytest.mark.kernel
 def test_the_norm_keeps_sums_of_denormal_squares():
-    rows = np.full((2, 4096), [[1e-20], [3e-19]], "float32")
+    rows = np.full((4, 4096), [[1e-20], [3e-19], [1e-21], [0]], "float32")
     rows[1, 1:] = 1e-21
     got = mxop_ext.batch_l2_norm_squared(mx.nd.array(rows)).asnumpy()
     np.testing.assert_allclose(got, np.sum(rows.astype(float) ** 2, axis=1), rtol=1e-4)

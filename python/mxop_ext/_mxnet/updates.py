@@ -22,7 +22,7 @@ _LEAST_EPSILON = 1e-12
 
 def has_own_kernel(optimizer: stock.Optimizer, param: mx.gluon.Parameter, grad: NDArray) -> bool:
     """Returns whether :func:`update` does for that gradient what the optimiser would."""
-    is_adam = type(optimizer) is stock.Adam and optimizer.epsilon >= _LEAST_EPSILON
+    is_adam = type(optimizer) is stock.Adam and float(optimizer.epsilon) >= _LEAST_EPSILON
     return (
         (is_adam or type(optimizer) is stock.SGD)
         and is_centres(param)
@@ -32,7 +32,7 @@ def has_own_kernel(optimizer: stock.Optimizer, param: mx.gluon.Parameter, grad: 
 
 
 def update(updater: stock.Updater, index: int, grad: NDArray, weight: NDArray) -> None:
-    """Stands for a call of the updater."""
+    """Stands for a call of the updater. Some settings may be text, as MXNet lets them be."""
     optimizer, grad, weight = updater.optimizer, grad.as_nd_ndarray(), weight.as_nd_ndarray()
     optimizer._set_current_context(weight.ctx.device_id)
     if index not in updater.states:
@@ -41,12 +41,12 @@ def update(updater: stock.Updater, index: int, grad: NDArray, weight: NDArray) -
         updater.states[index] = updater.sync_state_context(updater.states[index], weight.ctx)
     updater.states_synced[index] = True
     optimizer._update_count(index)
-    state, limit = updater.states[index], optimizer.clip_gradient
+    state, limit = updater.states[index], float(optimizer.clip_gradient or 0)
     settings: dict[str, Any] = {
         "lr": optimizer._get_lr(index),
         "wd": optimizer._get_wd(index),
         "rescale_grad": optimizer.rescale_grad,
-        "clip_gradient": limit if limit and 0 < limit < math.inf else None,
+        "clip_gradient": limit if 0 < limit < math.inf else None,
     }
     if isinstance(optimizer, stock.Adam):
         steps = optimizer._index_update_count[index]

@@ -120,24 +120,29 @@ MXOP_INLINE void RoundRow(const float* row, float inverse_length, Index dim, int
   // Adding this rounds to an integer, and leaves it in the lowest byte.
   const float rounder = 0x1.8p23f + offset, factor = levels * inverse_length;
   const Words upper_bits = reinterpret_cast<Words>(Splat(0x1.8p23f)) * kEachByte;
-  Vec<float> squares[4] = {};
+  Vec<float> squares[4] = {}, along[4] = {};
   ForEachWords(row, dim, [&](Index word, const Vec<float>(&parts)[4]) MXOP_INLINE_LAMBDA {
     Words bytes = -upper_bits;
     MXOP_UNROLL
     for (int place = 0; place < 4; ++place) {
-      const Vec<float> shifted = parts[place] * factor + rounder;
-      const Vec<float> error = parts[place] * factor - (shifted - rounder);
-      squares[place] += error * error;
+      const Vec<float> scaled = parts[place] * factor, shifted = scaled + rounder;
+      const Vec<float> lost = scaled - (shifted - rounder);
+      squares[place] += lost * lost;
+      along[place] += lost * scaled;
       bytes += reinterpret_cast<Words>(shifted) << 8 * place;
     }
     Store(words + word, bytes);
   });
   // A float32 product of two directions, and each of the lengths here, errs by less than this.
   const float room = (dim + 8) * std::numeric_limits<float>::epsilon();
-  const float unit = 1 / levels;
-  rows.errors[i] =
-      std::sqrt(Sum((squares[0] + squares[1]) + (squares[2] + squares[3]))) * unit + room;
-  rows.units[i] = std::isnan(rows.errors[i]) ? NAN : unit;
+  const auto relative = [&](const Vec<float>(&sums)[4]) {
+    return Sum((sums[0] + sums[1]) + (sums[2] + sums[3])) / (levels * levels);
+  };
+  // Elements of equal size, as in binary codes, all round the same way, which would scale every
+  // cosine. The unit makes up for that share of the direction, so the error lies across it.
+  const float shrunk = relative(along), kept = 1 - shrunk;
+  rows.units[i] = 1 / (levels * kept);
+  rows.errors[i] = std::sqrt(relative(squares) * (1 + 4 * room) - shrunk * shrunk) / kept + room;
 }
 
 struct Tile {

@@ -1,7 +1,6 @@
 #include <numeric>
 #include <vector>
 
-#include "kernel/cpu/exp.h"
 #include "kernel/cpu/rows.h"
 #include "kernel/cpu/threads.h"
 #include "operator/batch_l2_norm_squared/batch_l2_norm_squared.h"
@@ -26,7 +25,6 @@ class RowPieces {
   void ForEach(const Body& body) const {
     constexpr Index kWholeCacheLines = 16;
     Parallel(threads_, [&](int thread) {
-      [[maybe_unused]] const FlushDenormals flush;
       const Range rows = splits_rows() ? Range{0, rows_} : Share(rows_, thread, threads_);
       const Range cols =
           splits_rows() ? Share(cols_, thread, threads_, kWholeCacheLines) : Range{0, cols_};
@@ -41,14 +39,17 @@ class RowPieces {
 };
 
 // Most rows of the centres' gradient are tiny, and many CPUs take a hundred cycles for each
-// denormal square. So those are flushed, and a row for which that matters is summed again, scaled
-// up.
+// denormal square. Adding the least normal number in the same instruction avoids those. A row in
+// whose sum that would show is summed again, scaled up.
 template <class T>
 double SumOfSquares(const T* values, Index size) {
   using Limits = std::numeric_limits<T>;
-  const double sum = LongDot(values, values, size);
-  if (!(sum < size * (Limits::min() / Limits::epsilon()))) return sum;
-  const T factor = std::ldexp(T{1}, -Limits::min_exponent / 2);
+  const double sum = LongSumOver<T>(size, [=](Index i, Index n) {
+    const Vec<T> element = Load(values + i, n);
+    return element * element + Limits::min();
+  });
+  if (!(sum < (size + kLanes<T>)*(4 * Limits::min() / Limits::epsilon()))) return sum;
+  const T factor = sizeof(T) == 4 ? 0x1p75 : 0x1p600;
   const double scaled = LongSumOver<T>(size, [=](Index i, Index n) {
     const Vec<T> element = factor * Load(values + i, n);
     return element * element;

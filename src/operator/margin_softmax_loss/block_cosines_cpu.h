@@ -77,17 +77,19 @@ class BlockCosines {
   // After Round.
   void Estimate(const Matrix<T>& cosines) { screen_->Multiply(cosines, std::exchange(next_, {})); }
 
-  // Gives the estimates for which doubts(cosines, centre, first_row) is true the bits that Compute
+  // Gives the estimates for which doubts(cosines, bounds, first_row) is true the bits that Compute
   // would. Returns false, and does nothing, if Compute would be faster.
   template <class Doubts>
   bool LookAgain(const Matrix<T> cosines, const Doubts doubts) const {
     const Index most = cosines.rows * cosines.cols / kPairsPerLook;
     const auto lanes = LaneIndices<T>();
     const Bits<T> rows = batch_->count;
+    const float *row_errors = batch_->bytes->errors(), *centre_errors = screen_->errors();
     Index count = 0;
     for (Index i = 0; i < cosines.rows && count <= most; ++i) {
       for (Bits<T> n = 0; n < rows; n += kLanes<T>) {
-        const Mask<T> wanted = doubts(Load(&cosines(i, n)), i, n) & (lanes + n < rows);
+        const Vec<T> bounds = ScreenBound(Load(row_errors + n), centre_errors[i]);
+        const Mask<T> wanted = doubts(Load(&cosines(i, n)), bounds, n) & (lanes + n < rows);
         count += StoreSelected(doubts_ + count, PlaceOfPair(Convert<std::uint32_t>(lanes + n), i),
                                wanted);
       }
@@ -101,9 +103,8 @@ class BlockCosines {
 
   // The same for all that may be above their row's bar, or NaN. The others stay at or below it.
   bool LookAgainAbove(const Matrix<T>& cosines, const T* bars) const {
-    const float *row_errors = batch_->bytes->errors(), *centre_errors = screen_->errors();
-    return LookAgain(cosines, [=](Vec<T> rough, Index i, Index n) MXOP_INLINE_LAMBDA {
-      return ~(rough + ScreenBound(Load(row_errors + n), centre_errors[i]) <= Load(bars + n));
+    return LookAgain(cosines, [=](Vec<T> rough, Vec<T> bounds, Index n) MXOP_INLINE_LAMBDA {
+      return ~(rough + bounds <= Load(bars + n));
     });
   }
 

@@ -32,13 +32,6 @@ bool ListsPairs(const MarginSoftmaxForward<cpu, T>& job) {
   return job.draws && job.kept_cosines.wanted() && job.CanListPairs();
 }
 
-// The largest of the screen's errors, or NaN.
-inline float WorstError(const float* errors, Index count) {
-  float worst = 0;
-  for (Index i = 0; i < count && worst == worst; ++i) worst = Max(worst, errors[i]);
-  return worst;
-}
-
 template <class T, bool kScreens>
 class Forward {
  public:
@@ -65,8 +58,10 @@ class Forward {
     scratch_.block_threads[0].block.Prepare(scratch_.directions, batch_);
     if constexpr (kScreens) {
       rough_logits_.emplace(job_);
-      row_error_ = WorstError(scratch_.directions.bytes->errors(), batch_);
-      if (!rough_logits_->AreFine(row_error_)) return false;
+      const float* errors = scratch_.directions.bytes->errors();
+      for (Index n = 0; n < batch_; ++n) {
+        if (job_.Counts(n) && !rough_logits_->AreFine(errors[n])) return false;
+      }
     }
     if (lists_) lister_.emplace(job_, blocks_, rules_, scratch_.tallies, scratch_.lister, kScreens);
     if (!(job_.options.has_negative_rule() ? SumOthers<true>() : SumOthers<false>())) return false;
@@ -165,15 +160,20 @@ class Forward {
   // Returns false if the screen does not suit this block. That depends on no other block, so the
   // draws do not depend on the threads.
   bool Estimate(BlockCosines<T>& block, const Matrix<T>& cosines) const {
-    const float error = Max(row_error_, WorstError(block.Round(), cosines.rows));
-    if (!rough_logits_->AreFine(error)) return false;
+    const float* errors = block.Round();
+    for (Index i = 0; i < cosines.rows; ++i) {
+      if (!rough_logits_->AreFine(errors[i])) return false;
+    }
     block.Estimate(cosines);
     if (!job_.options.has_negative_rule()) return true;
-    // A rule jumps at its thresholds, where a small error would be a large one.
-    const T near = rough_logits_->NearThreshold(error);
-    return block.LookAgain(cosines, [near, rules = rules_](Vec<T> rough, Index, Index n) {
+    // A rule jumps at its thresholds, where a small error would be a large one. But near zero,
+    // where most cosines are, the logit of a hard class jumps by less than 1.
+    const T scale = job_.options.scale;
+    return block.LookAgain(cosines, [scale, rules = rules_](Vec<T> rough, Vec<T> bounds, Index n) {
       const NegativeRule<Vec<T>> rule = rules.Of(AdjacentRows<T>{n});
-      return (Abs(rough - rule.filter_above) < near) | (Abs(rough - rule.hard_above) < near);
+      const Vec<T> jump = scale * rule.hard_above * (rule.hard_shift + rule.hard_above - 1);
+      return (Abs(rough - rule.filter_above) <= bounds) |
+             ((Abs(rough - rule.hard_above) <= bounds) & (Abs(jump) > 1));
     });
   }
 
@@ -220,7 +220,6 @@ class Forward {
   Scratch<T> scratch_;
   const RowRules<T> rules_;
   std::optional<RoughLogits> rough_logits_;
-  float row_error_ = 0;
   std::optional<Lister<T>> lister_;
 };
 

@@ -21,8 +21,8 @@ namespace mxop::MXOP_TARGET {
 // far too much. So the screen is used only while its errors are small in the logits.
 //
 // A direction with the screen's error e moves a cosine by about e / sqrt(dim), since what rounding
-// takes from it points nowhere in particular. But where small elements round to zero, that points
-// along the direction itself, and moves its near neighbours' cosines by up to e^2.
+// takes from it points nowhere in particular. But near neighbours round alike, and the product of
+// their errors is up to e^2.
 class RoughLogits {
  public:
   explicit RoughLogits(const MarginSoftmaxForward<cpu, float>& job)
@@ -33,17 +33,9 @@ class RoughLogits {
   }
 
   // False for NaN. With two standard deviations, the logits must stay within 1.
-  bool AreFine(float error) const { return slope_ * CosineError(error, 2) <= 1; }
-
-  // Further than this from a NegativeRule's threshold, a rough cosine is on the exact one's side.
-  // Two directions' errors add up to sqrt(2) of one, so these are 5.7 standard deviations.
-  float NearThreshold(float error) const { return CosineError(error, 8); }
+  bool AreFine(double error) const { return slope_ * error * (error + 2 * spread_) <= 1; }
 
  private:
-  double CosineError(double error, double deviations) const {
-    return error * (error + deviations * spread_);
-  }
-
   double slope_;  // The steepest of a logit by its cosine.
   double spread_;
 };
