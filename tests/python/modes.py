@@ -6,6 +6,7 @@ from gradient buffers full of INITIAL_GRAD. It returns the outputs and each inpu
 """
 
 import functools
+import os
 import tempfile
 
 import mxnet as mx
@@ -14,6 +15,11 @@ import numpy as np
 from records.compare import INITIAL_GRAD, STEPS
 
 MXNET_2 = mx.__version__.startswith("2.")
+
+
+def computes_on_cpu():
+    """The emulator runs the CUDA kernels on mx.cpu()."""
+    return mx.current_context() == mx.cpu() and "MXOP_EMULATE_GPU" not in os.environ
 
 
 def to_nd(array):

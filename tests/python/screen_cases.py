@@ -1,11 +1,9 @@
 """Centres that are hard on the screen, and what its tests need to know of the device."""
 
-import os
-
-import mxnet as mx
 import numpy as np
 import pytest
 
+import modes
 import mxop_ext
 
 KINDS = ["random", "crowded", "sparse", "one axis", "wild lengths", "ternary"]
@@ -36,8 +34,7 @@ def arrays(kind, batch, dim, centres):
 
 def has_screen():
     """A GPU and the baseline have none."""
-    on_gpu = mx.current_context() != mx.cpu() or "MXOP_EMULATE_GPU" in os.environ
-    return not on_gpu and mxop_ext.runtime_info().isa != "baseline"
+    return modes.computes_on_cpu() and mxop_ext.runtime_info().isa != "baseline"
 
 
 def require_screen():

@@ -4,6 +4,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 
+import modes
 import mxop_ext
 from mxop_ext import gluon
 
@@ -16,6 +17,12 @@ CASES = [
     ("adam", {"beta1": 0.0, "beta2": 0.75, "epsilon": 1e-3, "wd": 0.1, "clip_gradient": 0.2}),
 ]
 each_case = pytest.mark.parametrize(("name", "settings"), CASES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _on_a_cpu():
+    if not modes.computes_on_cpu():
+        pytest.skip("a GPU keeps MXNet's kernels")
 
 
 def start():
@@ -85,8 +92,6 @@ def test_either_trainer_goes_on_from_the_others_checkpoint(name, settings, order
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])
 def test_mxnets_kernels_are_not_called(name, monkeypatch):
-    if mx.current_context() != mx.cpu():
-        pytest.skip("a GPU keeps them")
     job = make(gluon.Trainer, name, {})
     monkeypatch.setattr(job[1].optimizer, "update_multi_precision", None)
     assert (train(*job, [0]) != start()).any()

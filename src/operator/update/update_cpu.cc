@@ -21,8 +21,8 @@ void ForEachWeight(const UpdateWeight<cpu, T>& job, const Device& device, const 
     constexpr Index kPiece = 1 << 16;
     for (Index piece = CeilDiv(share.size(), kPiece) - 1; piece >= 0; --piece) {
       const Index first = share.begin + piece * kPiece;
-      ForEachVector<T>(std::min(kPiece, share.end - first), [=](Index i,
-                                                                Index count) MXOP_INLINE_LAMBDA {
+      const Index length = std::min(kPiece, share.end - first);
+      ForEachVector<T>(length, [=](Index i, Index count) MXOP_INLINE_LAMBDA {
         i += first;
         Store(weight + i, update(Load(weight + i, count), Load(grad + i, count), i, count), count);
       });
@@ -38,11 +38,9 @@ void Run(const UpdateWeight<cpu, T>& job, const Device& device) {
   const T momentum = options.momentum.value_or(0), beta2 = options.beta2.value_or(0);
   const T epsilon = options.epsilon, limit = options.clip_gradient.value_or(INFINITY);
   T *means = job.mean.dptr_, *variances = job.variance.dptr_;
-  const auto clip = [=](V g)
-                        MXOP_INLINE_LAMBDA { return -Max(Splat(-limit), -Max(Splat(-limit), g)); };
+  const auto clip = [=](V g) { return -Max(Splat(-limit), -Max(Splat(-limit), g)); };
   // SGD adds the weight decay after clipping, and Adam before.
-  const auto descent = [=](V w, V g)
-                           MXOP_INLINE_LAMBDA { return lr * wd * w + lr * clip(rescale * g); };
+  const auto descent = [=](V w, V g) { return lr * wd * w + lr * clip(rescale * g); };
   if (options.beta2) {
     ForEachWeight(job, device, [=](V w, V g, Index i, Index count) MXOP_INLINE_LAMBDA {
       g = clip(rescale * g + wd * w);

@@ -12,7 +12,7 @@
 // exact: the row's product with the sum of all centres' directions.
 #pragma once
 
-#include "operator/margin_softmax_loss/cosine_grads_cpu.h"
+#include "kernel/cpu/exp.h"
 #include "operator/margin_softmax_loss/sampled_gradient/pair_list_cpu.h"
 
 namespace mxop::MXOP_TARGET {
