@@ -145,6 +145,11 @@ class Arena:
             # Settings for MXNet's old OpenBLAS, which would slow a current one.
             for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
                 environment.pop(name, None)
+        if contender == "FAISS":
+            # Its own OpenBLAS is old too: on a CPU that it does not know, such as a Zen 5, it takes
+            # kernels that are five times as slow.
+            has_avx512 = mxop_ext.runtime_info().isa.startswith("avx512")
+            environment["OPENBLAS_CORETYPE"] = "SkylakeX" if has_avx512 else "Haswell"
         if _capped_at_avx2():
             environment.update(_AVX2_SETTINGS)
         return subprocess.Popen(
