@@ -43,6 +43,7 @@ for hybridize in (False, True):
         mxop_ext.gluon.AdaFace(5),
         mxop_ext.gluon.CurricularFace(5),
         mxop_ext.gluon.CosFace(5, gradient_samples=2),
+        mxop_ext.gluon.CosFace(5, scale=8, gradient_samples=1, precision="int8"),
         mxop_ext.gluon.ClassMarginFace([0.1, 0.2, 0.3, 0.4, 0.5]),
     ):
         head.initialize(mx.init.Constant(weight))

@@ -144,6 +144,28 @@ def test_a_checkpoint_moves_between_exact_and_sampled_heads(tmp_path):
     assert_close(step(head, 0)[0], step(exact, 0)[0], 256)
 
 
+@pytest.mark.parametrize("layout", [{}, {"devices": DEVICES}], ids=len)
+def test_an_int8_job_goes_on_exactly_from_its_checkpoint(layout, tmp_path):
+    require_screen()
+
+    def job():
+        head = make("cos", "float32", gradient_samples=20, precision="int8", **layout)
+        head.hybridize()
+        return head, gluon.Trainer(head.collect_params(), "adam")
+
+    def train(head, trainer, seed):
+        results = step(head, seed, "float32")
+        trainer.step(1)
+        return [*results, *(weight.data().asnumpy() for weight in head.weights)]
+
+    first, resumed = job(), job()
+    train(*first, 0)
+    save_checkpoint(tmp_path, *first)
+    load_checkpoint(tmp_path, *resumed)
+    for got, expected in zip(train(*resumed, 1), train(*first, 1)):
+        np.testing.assert_array_equal(got, expected)
+
+
 def test_an_exported_head_still_draws(tmp_path):
     head = make("arc", gradient_samples=10)
     head.hybridize()
