@@ -1,4 +1,6 @@
 // Enters operators into MXNet's registry.
+#include <mxnet/c_api.h>
+
 #include <algorithm>
 
 #include "bridge/abi.h"
@@ -16,16 +18,33 @@ std::function<R(A...)> Bind(const Pass& pass, const std::string& name,
   return [=](A... args) { return NamingErrors(name, [&] { return (pass.*method)(args...); }); };
 }
 
-// For an operator that only has a gradient. MXNet would otherwise make its sparse inputs dense.
-void LeaveArraysAlone(const nnvm::Op& op, const std::string& device) {
-  const auto infer_storage = [](const nnvm::NodeAttrs&, int, mxnet::DispatchMode* mode,
-                                std::vector<int>*, std::vector<int>* outputs) {
-    *mode = mxnet::DispatchMode::kFComputeEx;
+// Has `compute` called with the arrays as they are. MXNet would otherwise make sparse inputs dense.
+void TakeSparseInputs(const nnvm::Op& op, const std::string& device, mxnet::FComputeEx compute,
+                      bool dense_ones_too) {
+  const auto infer_storage = [=](const nnvm::NodeAttrs&, int, mxnet::DispatchMode* mode,
+                                 std::vector<int>* inputs, std::vector<int>* outputs) {
+    const auto is_sparse = [](int storage) { return storage > mxnet::kDefaultStorage; };
+    const bool as_arrays = dense_ones_too || std::any_of(inputs->begin(), inputs->end(), is_sparse);
+    *mode = as_arrays ? mxnet::DispatchMode::kFComputeEx : mxnet::DispatchMode::kFCompute;
     std::fill(outputs->begin(), outputs->end(), mxnet::kDefaultStorage);
     return true;
   };
   abi::SetCallback<mxnet::FInferStorageType>(op, "FInferStorageType", infer_storage);
-  abi::SetCallback<mxnet::FComputeEx>(op, ("FComputeEx" + device).c_str(), [](const auto&...) {});
+  abi::SetCallback(op, ("FComputeEx" + device).c_str(), std::move(compute));
+}
+
+// Through DLPack, since NDArray::data is inline and depends on the host's build.
+std::vector<mxnet::TBlob> StoredValues(const std::vector<mxnet::NDArray>& arrays) {
+  std::vector<mxnet::TBlob> blobs;
+  for (const mxnet::NDArray& array : arrays) {
+    DLManagedTensorHandle view = nullptr;
+    if (MXNDArrayToDLPack(const_cast<mxnet::NDArray*>(&array), &view) != 0) {
+      throw dmlc::Error(MXGetLastError());
+    }
+    blobs.emplace_back(static_cast<DLManagedTensor*>(view)->dl_tensor);
+    MXNDArrayCallDLPackDeleter(view);
+  }
+  return blobs;
 }
 
 void RegisterPass(const std::shared_ptr<const OperatorSpec>& spec, const PassSpec& pass_spec) {
@@ -45,13 +64,20 @@ void RegisterPass(const std::shared_ptr<const OperatorSpec>& spec, const PassSpe
   abi::SetCallback(op, "FInferShape", bind(&Pass::InferShapes));
   abi::SetCallback(op, "FInferType", bind(&Pass::InferTypes));
   const auto set_compute = [&](const std::string& device) {
-    if (!pass_spec.run_on_cpu) {
-      LeaveArraysAlone(op, device);
+    if (!pass_spec.run_on_cpu) {  // It only has a gradient.
+      TakeSparseInputs(op, device, [](const auto&...) {}, /*dense_ones_too=*/true);
     } else if (spec->make_state) {
       abi::SetCallback(op, ("FStatefulCompute" + device).c_str(), bind(&Pass::ComputeWithState));
     } else {
       abi::SetCallback(op, ("FCompute" + device).c_str(), bind(&Pass::Compute));
     }
+    if (!spec->reads_stored_values) return;
+    const auto on_values = [compute = bind(&Pass::Compute)](const auto& attrs, const auto& context,
+                                                            const auto& in, const auto& requests,
+                                                            const auto& out) {
+      compute(attrs, context, StoredValues(in), requests, StoredValues(out));
+    };
+    TakeSparseInputs(op, device, on_values, /*dense_ones_too=*/false);
   };
   set_compute("<cpu>");
   if (spec->make_state && is_forward) {

@@ -97,8 +97,9 @@ const void* AddressOf(const mxnet::NDArray& array) {
   return address;
 }
 
-// BatchNorm's backward pass assumes training even of a prediction: its gradient is wrong, and it
-// moves the statistics. cuDNN's does so even when it is told, hence the option and not is_train.
+// BatchNorm's backward pass goes by its own mode, and cuDNN's always assumes training. For a
+// forward pass in the other mode its gradient is wrong, and a prediction's moves the statistics.
+// The option keeps a prediction away from cuDNN.
 template <class Kernel>
 void MakeBatchNormRememberItsMode(const char* key) {
   static auto& predictions = *new Predictions;  // The engine's threads outlive the statics.
@@ -113,7 +114,9 @@ void MakeBatchNormRememberItsMode(const char* key) {
       *nnvm::Op::Get("_backward_BatchNorm"), key,
       [](const auto& original, const auto& attrs, const auto& context, const auto& in,
          const auto&... rest) {
-        if (!predictions.Has(AddressOf(in[kMeans]))) return original(attrs, context, in, rest...);
+        if (!predictions.Has(AddressOf(in[kMeans]))) {
+          return original(attrs, InMode(context, true), in, rest...);
+        }
         const Attributes options = OptionsOf(attrs).OptionsWith({{"use_global_stats", "1"}});
         original(abi::NewNode("_backward_BatchNorm", options)->attrs, context, in, rest...);
       });
@@ -133,8 +136,7 @@ void MakeSyncBatchNormRememberItsMode(const char* key) {
       *nnvm::Op::Get("_backward__contrib_SyncBatchNorm"), key,
       [](const auto& original, const mxnet::OpStatePtr& state, const auto& context,
          const auto&... rest) {
-        const bool is_train = context.is_train && !predictions.Has(&state.get_state<char>());
-        original(state, InMode(context, is_train), rest...);
+        original(state, InMode(context, !predictions.Has(&state.get_state<char>())), rest...);
       });
 }
 

@@ -72,6 +72,12 @@ class Operator {
     return *this;
   }
 
+  // A sparse input arrives as the values that it stores, where MXNet would make it dense.
+  Operator& ReadsStoredValues() {
+    spec_.reads_stored_values = true;
+    return *this;
+  }
+
   // Only the first is visible by default. The others carry state to the backward pass.
   Operator& Outputs(std::vector<std::string> names) {
     for (std::size_t i = 0; i < names.size(); ++i) spec_.forward.writes.push_back(Out(i));

@@ -45,6 +45,7 @@ struct OperatorSpec {
   std::optional<PassSpec> backward;
   std::function<std::shared_ptr<void>(const std::any& options)> make_state;  // Usually empty.
   bool mirror_reads_only_first_input = false;
+  bool reads_stored_values = false;
 
   // False for an optional input that these options leave out, and for its gradient.
   bool Has(Role role, const std::any& options) const {

@@ -14,6 +14,7 @@ WITHOUT_RECORD = {
     "_mxop_follow": "changes an input",
     "_mxop_runtime_info": "has no inputs",
     "_mxop_select_classes": "has only integer arrays",
+    "_mxop_sum_of_squares": "takes sparse arrays: see test_gradients.py",
     "_mxop_update": "changes its inputs: see test_updates.py",
     "_mxop_with_gradient": "has only a gradient: see test_second_order_training.py",
     "mxop_patch_second_order": "computes nothing: see test_second_order_loading.py",

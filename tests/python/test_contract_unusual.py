@@ -63,13 +63,13 @@ def select(label, seed, **options):
 @pytest.mark.parametrize("label", [[12, -1, 29, 0, 12], [17, 16, 15, 14, 13, 3]])
 def test_select_classes(label, dtype):
     with mx.cpu():
-        function = functools.partial(select, sub_centers=2)
+        function = functools.partial(select, sub_centers=2, count=5)
         rows, places = checks.evaluate(function, [np.array(label, dtype), np.int64([7])])
     label = np.array(label)
     here = (label >= 10) & (label < 18)
-    rows = rows[rows >= 0].reshape(-1, 2)
+    rows = rows.reshape(-1, 2)
     np.testing.assert_array_equal(rows, np.unique(rows[:, 0] // 2)[:, None] * 2 + [0, 1])
-    assert len(rows) == max(4, len(set(label[here])))
+    assert len(rows) == 5
     np.testing.assert_array_equal(rows[places[here], 0] // 2 + 10, label[here])
     np.testing.assert_array_equal(places[~here], np.where(label[~here] == -1, -1, len(rows)))
 
@@ -79,6 +79,7 @@ def test_select_classes(label, dtype):
     [
         ([30], {}, "label must be an integer in [0, 30) or ignore_label (-1), got 30 at row 0"),
         ([0], {"count": 9}, "count must be at most num_classes"),
+        ([10, 11, 10], {"count": 1}, "count must cover the batch's 2 classes, got 1"),
         ([0], {"first_class": 23}, "count must be at most num_classes, and these must lie within"),
     ],
 )

@@ -44,12 +44,12 @@ class RowTraffic:
         )
         self._passes_dealt = self._passes_summed = 0
 
-    def gather(self, rows: NDArray, *, recorded: bool = True) -> NDArray:
+    def gather(self, rows: NDArray) -> NDArray:
         """Returns all ranks' rows in order."""
         if self._exchange.size == 1:
             return rows
         result = _to_mxnet(self._exchange.gather(rows.asnumpy(), self._counts), rows.ctx)
-        if recorded and mx.autograd.is_recording():
+        if mx.autograd.is_recording():
             # The other ranks need this one's part of their gradients, even if its own rows want
             # none. An input that always wants one makes MXNet run the pass.
             always = autograd.new_leaf(rows.ctx, "float32")

@@ -15,7 +15,7 @@ import numpy as np
 
 from .amp import loss_scaler_of
 from .optimizers import MOVING
-from .parameters import load_copies
+from .parameters import copy_first_rows, load_copies
 from .statistics import is_statistic
 from .trainers import makes_own_store
 
@@ -98,12 +98,12 @@ def _refresh_master_copy(param: mx.gluon.Parameter, rows: mx.nd.NDArray) -> None
         return
     index = trainer._params.index(param)
     # Optimisers keep the copy in different places. In a new state, it alone holds the weight.
-    probe = mx.nd.full((1, 1), 3, dtype="float16")
+    probe = mx.nd.full((1, 1), 3, mx.cpu(), "float16")
     fresh = named_arrays(trainer.optimizer.create_state_multi_precision(index, probe))
     name = next(name for name, array in fresh.items() if array.asnumpy().item() == 3)
     for updater in trainer._updaters:
         if (master := named_arrays(updater.states.get(index)).get(name)) is not None:
-            rows.copyto(master.as_nd_ndarray()[: len(rows)])
+            copy_first_rows(rows, master.as_nd_ndarray())
 
 
 def _hand_states_to_next_store(trainer: mx.gluon.Trainer) -> None:

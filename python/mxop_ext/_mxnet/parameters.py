@@ -124,6 +124,13 @@ def copies_of(param: mx.gluon.Parameter) -> list[mx.nd.NDArray]:
     return list(param._data or ())
 
 
+def copy_first_rows(rows: mx.nd.NDArray, target: mx.nd.NDArray) -> None:
+    """Writes them into a legacy array of any type. ``copyto`` casts only within one device."""
+    if rows.ctx != target.ctx:
+        rows = rows.astype(target.dtype, copy=False)
+    rows.copyto(target[: len(rows)])
+
+
 def load_copies(param: mx.gluon.Parameter, values: Sequence[mx.nd.NDArray]) -> None:
     """Sets it to one legacy array, or one for each context, even if it has no shape or memory."""
     given = [value.as_np_ndarray() if mx.is_np_array() else value for value in values]

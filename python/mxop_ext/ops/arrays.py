@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import mxnet as mx
@@ -34,6 +35,22 @@ def without_amp(F: Any, operator: str) -> Callable[..., Any]:
     AMP would change its inputs' types, with an ``amp_cast`` that fails on a CPU for int64 labels.
     """
     return operator_function(operator, mx.sym.Symbol if F is mx.sym else mx.nd.NDArray)
+
+
+def read_joined(parts: Sequence[mx.nd.NDArray]) -> np.ndarray[Any, Any]:
+    """Returns the values of legacy vectors of one type, on any devices, after a single wait.
+
+    It takes only copies. ``concat`` needs a device's scratch space, and so waits for a backbone.
+    """
+    filled = [part for part in parts if part.size] or parts[:1]
+    if len(filled) == 1:
+        return filled[0].asnumpy()
+    joined, start = mx.nd.empty(sum(part.size for part in filled), mx.cpu(), parts[0].dtype), 0
+    with mx.autograd.pause():
+        for part in filled:
+            part.copyto(joined[start : start + part.size])
+            start += part.size
+    return joined.asnumpy()
 
 
 def of_kind(array: Array, like: Array) -> Array:

@@ -1,8 +1,9 @@
-"""The sums of squares of many arrays, with one call and one read for each device and type."""
+"""The sums of squares of many arrays, with one call for each device and type, and one wait."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,40 +11,32 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from .arrays import loss_type, without_amp, without_bfloat16
-from .linalg import batch_l2_norm_squared
+from .arrays import loss_type, read_joined, without_amp, without_bfloat16
 
 
 def sums_of_squares(arrays: Sequence[NDArray]) -> np.ndarray[Any, Any]:
     """Returns each legacy array's, in float64. A sparse one stays sparse."""
     groups: dict[Any, dict[int, NDArray]] = {}
-    for index, array in enumerate(arrays):
-        # This is a view of a sparse array's rows, where `data` would copy them.
-        dense = array if array.stype == "default" else mx.nd.from_dlpack(array.to_dlpack_for_read())
-        if dense.size:
-            dense = without_bfloat16(dense)
-            groups.setdefault((dense.ctx, dense.dtype), {})[index] = dense
-    queued = []
-    for (_, dtype), group in groups.items():
-        shapes = [array.shape for array in group.values()]
-        rows = _graph(dtype, tuple(len(shape) > 1 for shape in shapes))(*group.values())
-        queued.append((list(group), rows, [shape[0] if shape[1:] else 1 for shape in shapes]))
+    for index, array in enumerate(map(without_bfloat16, arrays)):
+        if math.prod(array.shape):
+            groups.setdefault((array.ctx, array.dtype), {})[index] = array
     sums = np.zeros(len(arrays))
-    for indices, rows, heights in queued:
-        sums[indices] = np.add.reduceat(rows.asnumpy(), np.cumsum([0, *heights[:-1]]), dtype=float)
-    for (_, dtype), group in groups.items():  # Beyond 1e19, only float32's squares overflow.
-        for index in [i for i in group if np.isinf(sums[i]) and dtype == np.float32]:
-            [sums[index]] = sums_of_squares([group[index].astype("float64")])
+    if groups:
+        parts = [_graph(dtype, len(each))(*each.values()) for (_, dtype), each in groups.items()]
+        sums[[index for each in groups.values() for index in each]] = read_joined(parts)
+    # Beyond 1e19, only float32's squares overflow.
+    if again := [i for i in np.flatnonzero(np.isinf(sums)) if arrays[i].dtype == np.float32]:
+        sums[again] = sums_of_squares([arrays[i].astype("float64") for i in again])
     return sums
 
 
 @functools.lru_cache(32)
-def _graph(dtype: Any, have_rows: tuple[bool, ...]) -> mx.nd.CachedOp:
-    """It joins the sums of all arrays' rows. A call for each array would take 60 microseconds."""
-    parts = []
-    for place, has_rows in enumerate(have_rows):
-        array = mx.sym.var(f"array{place}")
-        if np.dtype(dtype) != loss_type(dtype):
-            array = without_amp(mx.sym, "Cast")(array, dtype=loss_type(dtype))
-        parts.append(batch_l2_norm_squared(array if has_rows else array.reshape((1, -1))))
-    return mx.nd.CachedOp(without_amp(mx.sym, "Concat")(*parts, dim=0))
+def _graph(dtype: Any, count: int) -> mx.nd.CachedOp:
+    """It joins the sums of so many arrays. A call for each would take 60 microseconds."""
+    cast, join, squares = (
+        without_amp(mx.sym, name) for name in ("Cast", "Concat", "_mxop_sum_of_squares")
+    )
+    arrays = [mx.sym.var(f"array{place}") for place in range(count)]
+    if np.dtype(dtype) != loss_type(dtype):
+        arrays = [cast(array, dtype=loss_type(dtype)) for array in arrays]
+    return mx.nd.CachedOp(cast(join(*map(squares, arrays), dim=0), dtype="float64"))

@@ -48,5 +48,22 @@ OperatorSpec BatchL2NormSquared() {
 }
 MXOP_REGISTER(BatchL2NormSquared);
 
+// For the norm of a gradient. Python would have to wait to learn how many rows a sparse one has.
+OperatorSpec SumOfSquares() {
+  return Operator("_mxop_sum_of_squares", "The sum of all squares, of shape (1,).")
+      .Input("x", "A dense or sparse array.")
+      .ReadsStoredValues()
+      .Outputs({"output"})
+      .Infer([](Shapes& shapes, const NoOptions&) { shapes.out[0].Is(Shape{1}); }, OneFloatType)
+      .Forward([](const auto& call, const NoOptions&) {
+        Launch<SquaredNormForward>(call, [&](auto& job) {
+          job.x = call.in[0].Reshaped({1, ElementCount(call.in[0].shape)});
+          job.y = call.out[0];
+        });
+      })
+      .WithoutGradient();
+}
+MXOP_REGISTER(SumOfSquares);
+
 }  // namespace
 }  // namespace mxop

@@ -53,8 +53,7 @@ Gradients Differentiate(const Backward& b, const Normalization& n) {
 Terms OfBatchNorm(const Backward& b) {
   const Term& x = b.in[3];
   const Shape channels = WithOnly(x.shape(), b.Integers("axis", {1}));
-  const bool is_given = b.Flag("use_global_stats") || RanInPrediction(b.in[1].value()) ||
-                        RanInPrediction(b.call.out[0]);
+  const bool is_given = b.Flag("use_global_stats") || RanInPrediction(b.in[1].value());
   // The backward operator is about to run again, on the way down from y. It must keep to the mode
   // of its first run, and on a CPU it is what moves the statistics, which this batch has done
   // already.

@@ -1,7 +1,8 @@
-// Partial FC's sample of the classes.
+// Partial FC's sample of the classes, in time and memory that grow with the sample alone.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 #include <utility>
 #include <vector>
@@ -10,27 +11,46 @@
 
 namespace mxop {
 
-// All `positives`, and then others drawn uniformly up to `count`, in ascending order.
+// Returns `count` of [0, size), drawn uniformly without replacement, in ascending order.
+//
+// It first takes each number with one probability, by drawing the gaps between those that it takes,
+// and then drops the surplus at random. Neither step favours a number, so all sets are as likely.
+inline std::vector<Index> DrawSorted(Index size, Index count, std::mt19937_64& engine) {
+  const double expected = count + 4 * std::sqrt(count) + 4;  // Too few come once in 8,000 or less.
+  const double gap_scale = expected < size ? 1 / std::log1p(-expected / size) : 0;
+  const auto gap = [&] {  // Geometric, from a uniform number in (0, 1].
+    return gap_scale == 0 ? 0 : std::log(((engine() >> 11) + 1) * 0x1p-53) * gap_scale;
+  };
+  std::vector<Index> drawn;
+  drawn.reserve(std::min<Index>(size, 2 * expected - count));
+  while (static_cast<Index>(drawn.size()) < count) {
+    drawn.clear();
+    for (Index next = gap(); next < size; next += 1 + static_cast<Index>(gap())) {
+      drawn.push_back(next);
+    }
+  }
+  for (Index surplus = drawn.size() - count; surplus > 0;) {
+    surplus -= std::exchange(drawn[engine() % drawn.size()], kNoIndex) != kNoIndex;
+  }
+  drawn.erase(std::remove(drawn.begin(), drawn.end(), kNoIndex), drawn.end());
+  return drawn;
+}
+
+// All `positives`, which are ascending and distinct, and others up to `count`, in ascending order.
 inline std::vector<Index> ChooseClasses(const std::vector<Index>& positives, Index classes,
                                         Index count, std::uint64_t seed) {
-  enum Mark : std::uint8_t { kFree, kDrawn, kPositive };
-  std::vector<Mark> marks(classes, kFree);
-  Index negatives = classes;
-  for (const Index positive : positives)
-    negatives -= std::exchange(marks[positive], kPositive) == kFree;
-  const Index wanted = std::max<Index>(0, count - (classes - negatives));
-  // Drawing the fewer of those that come and those that stay keeps repeated draws rare.
-  const bool draws_the_rest = 2 * wanted > negatives;
   std::mt19937_64 engine(seed);
-  std::uniform_int_distribution<Index> any_class(0, classes - 1);
-  for (Index left = draws_the_rest ? negatives - wanted : wanted; left > 0;) {
-    Mark& mark = marks[any_class(engine)];
-    if (mark == kFree) mark = kDrawn, --left;
+  const Index known = positives.size();
+  std::vector<Index> chosen;
+  chosen.reserve(count);
+  Index passed = 0;  // The positives before the next class, by which it exceeds its rank.
+  for (const Index rank : DrawSorted(classes - known, count - known, engine)) {
+    while (passed < known && positives[passed] <= rank + passed) {
+      chosen.push_back(positives[passed++]);
+    }
+    chosen.push_back(rank + passed);
   }
-  const Mark left_out = draws_the_rest ? kDrawn : kFree;
-  std::vector<Index> chosen(classes - negatives + wanted + 1);  // One spare, to need no branch.
-  for (Index c = 0, next = 0; c < classes; next += marks[c++] != left_out) chosen[next] = c;
-  chosen.pop_back();
+  chosen.insert(chosen.end(), positives.begin() + passed, positives.end());
   return chosen;
 }
 

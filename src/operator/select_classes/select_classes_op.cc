@@ -32,9 +32,7 @@ void InferShapes(Shapes& shapes, const Options& options) {
   shapes.in[kLabel].Is({&batch});
   shapes.in[kSeed].Is(Shape{1});
   shapes.out[kLocalLabel].Is({&batch});
-  const Index most = std::clamp(batch.size, options.count, options.num_classes);
-  shapes.out[kRows].Is(
-      Shape{batch.size == kUnknownSize ? kUnknownSize : ElementCount({most, options.sub_centers})});
+  shapes.out[kRows].Is(Shape{ElementCount({options.count, options.sub_centers})});
 }
 
 void InferTypes(Types& types, const Options&) {
@@ -62,6 +60,10 @@ const auto kForward = [](const UntypedCall& call, const Options& options) {
     local[n] = ignored ? kIgnored : c < 0 ? options.num_classes : std::min(c, options.num_classes);
     if (!ignored && local[n] < options.num_classes) positives.push_back(c);
   }
+  std::sort(positives.begin(), positives.end());
+  positives.erase(std::unique(positives.begin(), positives.end()), positives.end());
+  Require(static_cast<Index>(positives.size()) <= options.count, "count must cover the batch's ",
+          positives.size(), " classes, got ", options.count);
   const std::vector<Index> chosen =
       ChooseClasses(positives, options.num_classes, options.count,
                     *static_cast<const std::int64_t*>(call.in[kSeed].data));
@@ -71,7 +73,6 @@ const auto kForward = [](const UntypedCall& call, const Options& options) {
   for (const Index c : chosen) {
     for (Index i = 0; i < centres; ++i) rows.Put(next++, c * centres + i);
   }
-  while (next < call.out[kRows].shape[0]) rows.Put(next++, -1);
   for (Index n = 0; n < batch; ++n) {
     const Index place = std::lower_bound(chosen.begin(), chosen.end(), local[n]) - chosen.begin();
     local_label.Put(n, local[n] == kIgnored ? kIgnored : place);
@@ -81,8 +82,8 @@ const auto kForward = [](const UntypedCall& call, const Options& options) {
 OperatorSpec SelectClasses() {
   return Operator<Options>("_mxop_select_classes", R"(Chooses classes: all of a batch, and others.
 
-Returns the weight's rows for them, in ascending order and padded with -1, and each label's place
-among them: -1 if it is ignored, and one past the last if it belongs to another weight.)")
+Returns the weight's rows for them, in ascending order, and each label's place among them:
+-1 if it is ignored, and one past the last if it belongs to another weight.)")
       .Input("label", "The class of each row, of shape (batch,).")
       .Input("seed", "One int64.")
       .Outputs({"rows", "local_label"})
@@ -90,7 +91,7 @@ among them: -1 if it is ignored, and one past the last if it belongs to another 
       .RequiredOption("total_classes", &Options::total_classes, "Labels are below this.",
                       AtLeast(1))
       .RequiredOption("num_classes", &Options::num_classes, "Those of this weight.", AtLeast(1))
-      .RequiredOption("count", &Options::count, "The least number to choose.", AtLeast(1))
+      .RequiredOption("count", &Options::count, "How many to choose.", AtLeast(1))
       .Option("first_class", &Options::first_class, "The first of this weight.", AtLeast(0))
       .Option("sub_centers", &Options::sub_centers, "The rows for each class.", AtLeast(1))
       .Option("ignore_label", &Options::ignore_label, "This label has no class.")

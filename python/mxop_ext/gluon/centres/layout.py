@@ -17,7 +17,14 @@ from ..._checks import require_sample_rate, require_size
 from ..._mpi.exchange import Exchange
 from ..._mxnet.initializers import OwnStream
 from ..._mxnet.optimizer_state import set_values
-from ..._mxnet.parameters import OVER_RANKS, adopt, finish_deferred, has_values, is_deferred
+from ..._mxnet.parameters import (
+    OVER_RANKS,
+    adopt,
+    copy_first_rows,
+    finish_deferred,
+    has_values,
+    is_deferred,
+)
 from ...errors import BatchError
 from ...ops.arrays import loss_type, without_bfloat16
 from .sampling import accumulating, adds_to_sparse_gradient
@@ -179,7 +186,7 @@ class Layout:
             value = weight.list_data()[0].as_nd_ndarray().copy()
         else:  # A deferred weight then needs no random start.
             value = mx.nd.empty(rows.shape, weight.list_ctx()[0], weight.dtype)
-        rows.copyto(value[: len(rows)])  # Which also casts.
+        copy_first_rows(rows, value)
         set_values(weight, [value], exact=rows)
 
     def _as_matrix(self, matrix: Any) -> tuple[Any, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -20,7 +21,7 @@ def sample_size(num_classes: int, sample_rate: float) -> int:
 
 
 def select_classes(
-    label: NDArray,
+    labels: np.ndarray[Any, Any],
     classes: range,
     *,
     total_classes: int,
@@ -32,16 +33,18 @@ def select_classes(
 
     Returns, on the CPU, their rows in ascending order and each label's place among them. That is -1
     for an ignored row, and their number for any other class. At rate 1 no number is drawn.
-    The labels must have been checked.
+    The labels must have been checked. The engine draws, beside a backbone and without a wait.
     """
-    count = sample_size(len(classes), sample_rate)
+    wide = labels.astype(np.int64)
+    own = np.unique(wide[(wide >= classes.start) & (wide < classes.stop) & (wide != ignore_label)])
+    count = max(sample_size(len(classes), sample_rate), len(own))
     with mx.autograd.pause(), mx.cpu():
         if sample_rate < 1:
             seed = mx.nd.random.randint(0, 2**53, shape=1, dtype="int64")
         else:
             seed = mx.nd.zeros(1, dtype="int64")
         rows, places = operator_function("_mxop_select_classes", NDArray)(
-            label.as_in_context(mx.cpu()),
+            mx.nd.array(wide, dtype=wide.dtype),
             seed,
             total_classes=total_classes,
             first_class=classes.start,
@@ -50,8 +53,6 @@ def select_classes(
             sub_centers=sub_centers,
             ignore_label=ignore_label,
         )
-        if len(rows) > count * sub_centers:  # Only then does the size depend on the labels.
-            rows = mx.nd.contrib.boolean_mask(rows, rows >= 0)
     return rows, places
 
 

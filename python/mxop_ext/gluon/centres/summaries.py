@@ -53,7 +53,7 @@ class Summarizer:
         if layout.gathers_now:
             require_sparse_gradient(layout.owner, self.shard.weight)
             inputs["rows"], inputs["label"] = select_classes(
-                whole.label,
+                whole.label_values,
                 classes,
                 total_classes=layout.num_classes,
                 sample_rate=layout.sample_rate if mx.autograd.is_training() else 1,

@@ -14,7 +14,7 @@ from ..._mpi.rows import RowTraffic
 from ..._mxnet.labels import read_labels
 from ..._mxnet.operators import describe_kind
 from ...errors import BatchError
-from ...ops.arrays import of_kind, total, without_bfloat16
+from ...ops.arrays import of_kind, read_joined, total, without_bfloat16
 from ..objective import check_sample_weight
 from .layout import Layout, Shard
 
@@ -51,6 +51,7 @@ class WholeBatch:
         contexts: Those of the parts.
         data: All rows, on the lead.
         label: A checked copy of their labels, which the caller's next batch cannot overwrite.
+        label_values: The same as a NumPy array.
         sample_weights: One array or None for each part.
     """
 
@@ -82,7 +83,7 @@ class WholeBatch:
             own = _join(rows, self.lead)
             if ignore_label is not None:
                 self.label_type = labels[0].dtype
-                self.label = self._read_labels(labels, ignore_label)
+                label_values = self._read_labels(labels, ignore_label)
             if exchange.link:
                 self._require_one_context()
                 own.wait_to_read()  # A backbone's error comes out here, where all ranks hear of it.
@@ -98,7 +99,9 @@ class WholeBatch:
         self._traffic = RowTraffic(exchange, agreement.all)
         self.data = self._traffic.gather(own)
         if labels:
-            self.label = self._traffic.gather(self.label, recorded=False)
+            self.label_values = values = exchange.gather(label_values, agreement.all)
+            with mx.autograd.pause():  # By way of the CPU, so that Python does not wait for it.
+                self.label = mx.nd.array(values, mx.cpu(), values.dtype).as_in_context(self.lead)
         self._copies: dict[mx.Context, NDArray] = {}
 
     def context_of(self, shard: Shard) -> mx.Context:
@@ -190,9 +193,9 @@ class WholeBatch:
                     f"{shard.weight.list_ctx()}; pass them as devices instead"
                 )
 
-    def _read_labels(self, parts: list[NDArray], ignore_label: int) -> NDArray:
-        layout = self._layout
-        joined = _join([part.as_nd_ndarray().detach() for part in parts], self.lead)
-        values = read_labels(self._owner, joined, layout.num_classes, ignore_label)
-        # The ranks' labels may differ in type.
-        return mx.nd.array(values, self.lead, np.int64 if layout.exchange.link else values.dtype)
+    def _read_labels(self, parts: list[NDArray], ignore_label: int) -> np.ndarray[Any, Any]:
+        values = read_joined([part.as_nd_ndarray() for part in parts])
+        values = read_labels(self._owner, values, self._layout.num_classes, ignore_label)
+        return (
+            values.astype(np.int64) if self._layout.exchange.link else values
+        )  # Ranks may differ.
