@@ -104,6 +104,19 @@ def fingerprint(net: mx.gluon.HybridBlock) -> str:
     return f"of checksum {zlib.crc32(json.dumps(operators, sort_keys=True).encode()):08x}"
 
 
+def keep_dropout_off_cudnn(net: mx.gluon.HybridBlock) -> None:
+    """``mx.random.seed`` does not reach cuDNN's draws, so a resumed run could not repeat them.
+
+    Gluon's layer has no such option. It is set in the graph, which ``hybridize`` would drop.
+    """
+    graph = net._get_graph(mx.nd.zeros(1))[1]
+    nodes = json.loads(graph.tojson())["nodes"]
+    names = {node["name"] for node in nodes if node["op"] == "Dropout"}
+    for output in graph.get_internals():
+        if output.name in names:
+            output._set_attr(cudnn_off="True")
+
+
 def cause_of(error: Exception) -> str:
     """Returns MXNet's message without its stack of C++ calls."""
     return str(error).rpartition("MXNetError: ")[2].strip()

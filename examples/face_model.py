@@ -11,7 +11,13 @@ import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from face_backbones import BackboneError, cause_of, fingerprint, make_backbone
+from face_backbones import (
+    BackboneError,
+    cause_of,
+    fingerprint,
+    keep_dropout_off_cudnn,
+    make_backbone,
+)
 from face_data import Faces, TrainingSet
 from mxop_ext import gluon
 from ranks import Ranks
@@ -87,6 +93,8 @@ class Model:
         self.head.initialize(mx.init.Xavier(), devices[0])
         for block in (self.backbone, self.head):
             block.hybridize(static_alloc=True, static_shape=True)
+        self._fingerprint = fingerprint(self.backbone)  # Of the graph as it was given.
+        keep_dropout_off_cudnn(self.backbone)
         parameters = {**self.backbone.collect_params(), **self.head.collect_params()}
         sgd = {"momentum": 0.9, "wd": 5e-4}
         self.trainer = gluon.Trainer(parameters, "sgd", sgd, comm=ranks.connect())
@@ -103,7 +111,7 @@ class Model:
 
     def identity(self) -> dict[str, object]:
         """Returns what a resumed run must share with the saved one, each under its wording."""
-        chosen = {"--backbone {}": fingerprint(self.backbone)} if self.settings.backbone else {}
+        chosen = {"--backbone {}": self._fingerprint} if self.settings.backbone else {}
         return {
             **chosen,
             "--head {}": self.settings.head,

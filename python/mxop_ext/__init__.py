@@ -19,7 +19,7 @@ from ._mxnet.library import RuntimeInfo, runtime_info
 from ._mxnet.onnx.patch import patch_onnx
 from ._mxnet.operators import library_path
 from ._mxnet.second_order import patch_second_order
-from .errors import CheckpointError
+from .errors import BatchError, CheckpointError
 from .ops.linalg import batch_l2_norm_squared, inv, lstsq, matmul, patch_np_linalg, qr, solve
 from .ops.margin import am_softmax, l_softmax, margin_softmax_loss, top_classes
 from .training.checkpoint.load import Checkpoint, load_checkpoint
@@ -32,6 +32,7 @@ patch_onnx()
 __version__ = _library.VERSION
 
 __all__ = [
+    "BatchError",
     "Checkpoint",
     "CheckpointError",
     "RuntimeInfo",

@@ -4,9 +4,19 @@ import mxnet as mx
 
 
 class BatchError(mx.MXNetError):
-    """The embeddings, labels or sample weights have a wrong kind, shape, type or value.
+    """The labels are bad, or a head's arguments have a wrong kind or shape.
 
-    It is an ``MXNetError``, so a loop need not know whether Python or an operator finds the fault.
+    Nothing has changed, so a loop can drop the batch. Any other ``MXNetError`` may be a failure of
+    the model or of a device, which the next batch would meet too.
+
+    Example:
+        >>> head = mxop_ext.gluon.ArcFace(10)
+        >>> head.initialize()
+        >>> try:
+        ...     head(mx.nd.ones((1, 8)), mx.nd.array([10]))
+        ... except mxop_ext.BatchError as error:
+        ...     print(str(error).partition(", got ")[2])
+        10 at row 0
     """
 
 

@@ -7,6 +7,7 @@ from mxnet.contrib import amp
 
 from gradient_helpers import TWO, dense, norm_of, scale_losses_of
 from mxop_ext import clip_global_norm, gluon
+from mxop_ext.ops.squares import sums_of_squares
 
 
 def after_backward(contexts, split=False, scaled=False, **options):
@@ -83,6 +84,14 @@ def test_gradients_whose_squares_overflow(dtype, size, limit, error):
     param = with_gradient([[3 * size, 4 * size]], dtype)
     assert clip_global_norm([param], limit) == pytest.approx(5 * size, rel=error)
     np.testing.assert_allclose(dense(param.grad()), [0.6 * limit, 0.8 * limit], rtol=error)
+
+
+def test_a_sparse_gradient_whose_squares_overflow_stays_sparse(capfd):
+    rows = np.float32([[3e30, 0], [0, 4e30]])
+    sparse = mx.nd.sparse.row_sparse_array((rows, [1, 10**9 - 1]), shape=(10**9, 2))
+    sums = sums_of_squares([mx.nd.ones(3, dtype="float16"), sparse, mx.nd.full((2, 1, 2), 2)])
+    np.testing.assert_allclose(sums, [3, 25e60, 16], rtol=1e-6)
+    assert "fallback" not in capfd.readouterr().err
 
 
 def test_parts_of_equal_norm_are_still_added():

@@ -262,8 +262,9 @@ FLAGS = [
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("flags", FLAGS, ids=str)
-def test_gradients_of_a_prediction_between_training_steps(flags, dtype):
-    """The backward pass is never told of the prediction."""
+@pytest.mark.parametrize("backward_trains", [True, False])
+def test_gradients_of_a_prediction_between_training_steps(backward_trains, flags, dtype):
+    """Only the forward pass's mode counts."""
     norm, network = nn.BatchNorm(epsilon=0, momentum=0.5, in_channels=1), nn.HybridSequential()
     unchanged = nn.HybridLambda(lambda F, x: x * 1)  # static_shape treats inner layers apart.
     network.add(unchanged, norm, nn.MaxPool2D((1, 2)), unchanged)
@@ -275,7 +276,7 @@ def test_gradients_of_a_prediction_between_training_steps(flags, dtype):
         mean, variance = (p.data().asscalar() for p in (norm.running_mean, norm.running_var))
         with autograd.record(training):
             y = network(x)
-        y.backward()
+        y.backward(train_mode=backward_trains)
         chosen, z = np.array([0, 1, 1, 0]), np.array([-4, 2, 4, -2]) / 10**0.5
         if training:
             expected, mean = (chosen - 0.5 - z * np.mean(z * chosen)) / 10**0.5, (mean + 4) / 2

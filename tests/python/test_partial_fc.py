@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import mxnet as mx
@@ -7,6 +8,7 @@ import pytest
 import checks
 import modes
 from mxop_ext.gluon import ArcFace, PartialFC
+from mxop_ext.gluon.centres.sampling import select_classes
 from records.margin_softmax_loss import RECORD
 
 DIM = 6
@@ -67,7 +69,7 @@ def test_equals_the_full_head_at_rate_one_and_outside_training(rate, train_mode)
         checks.assert_close(got.asnumpy(), value, RECORD.epsilons)
 
 
-@pytest.mark.parametrize("rate", [0.25, 0.8])  # Either side of drawing those that stay out.
+@pytest.mark.parametrize("rate", [0.15, 0.25, 0.8])
 def test_others_are_drawn_uniformly_and_follow_the_seed(rate):
     head, steps = make_head(20, rate), 400
     counts = sum(np.bincount(step(head, [7, 0])[2], minlength=20) for _ in range(steps))
@@ -80,6 +82,30 @@ def test_others_are_drawn_uniformly_and_follow_the_seed(rate):
         mx.random.seed(seed)
         samples.append([list(step(head, [7])[2]) for _ in range(3)])
     assert samples[0] == samples[1] != samples[2]
+
+
+def draw(classes, rate, labels=()):
+    options = {"total_classes": classes, "sample_rate": rate, "sub_centers": 1, "ignore_label": -1}
+    return select_classes(np.int64([-1, *labels]), range(classes), **options)[0].asnumpy()
+
+
+def test_every_sample_is_as_likely():
+    """The 105 pairs of 15 others, which the gaps between the draws must not tell apart."""
+    pairs = collections.Counter(tuple(draw(16, 3 / 16, [5])) for _ in range(4200))
+    assert len(pairs) == 105
+    assert sum((count - 40) ** 2 / 40 for count in pairs.values()) < 155  # Chi-squared, at 0.001.
+
+
+def test_a_small_sample_of_two_billion_classes():
+    """A draw that looked at each class would need gigabytes."""
+    classes, labels = 2 * 10**9, [0, 10**9, 2 * 10**9 - 1]
+    samples = np.stack([draw(classes, 5e-7, labels) for _ in range(100)])
+    assert samples.shape == (100, 1000)
+    assert (np.diff(samples) > 0).all()
+    others = samples[~np.isin(samples, labels)]
+    assert len(others) == 100 * 997
+    for tenths in (others // (classes // 10), others % 10):
+        assert np.abs(np.bincount(tenths) - 9970).max() < 4 * 9970**0.5
 
 
 @pytest.mark.parametrize(("name", "options"), [("sgd", {"momentum": 0.9}), ("adam", {})])

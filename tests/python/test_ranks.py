@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from mpi.launch import HERE, PATIENCE, on_ranks, started
+from mpi.launch import HERE, PATIENCE, launch, on_ranks, started
 
 # Importing the scripts here would start MPI in this process.
 CHECKS = [
@@ -76,3 +76,9 @@ def server(request, tmp_path_factory):
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_ranks(server, check):
     server.run(check)
+
+
+@pytest.mark.contract  # So that it also runs on the emulator, where each precision rounds.
+def test_precisions_on_ranks_and_across_a_checkpoint(tmp_path):
+    status, output = launch(2, "-m", "mpi4py", HERE / "precisions.py", tmp_path)
+    assert status == 0, output

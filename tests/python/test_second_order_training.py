@@ -148,6 +148,22 @@ def _gradients_of_penalty(network, images, training):
 
 
 @pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_goes_by_the_mode_of_its_forward_pass(training):
+    gradients = []
+    for backward_trains in (True, False):
+        network, images = _network(_convolutions, "float64")
+        images.attach_grad()
+        with autograd.record(training):
+            y = network(images)
+            [slope] = autograd.grad(y, [images], create_graph=True, train_mode=backward_trains)
+            total = batch_l2_norm_squared(slope).sum()
+        total.backward(train_mode=backward_trains)
+        gradients.append(images.grad.asnumpy())
+    assert np.abs(gradients[0]).max() > 0
+    np.testing.assert_array_equal(*gradients)
+
+
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("layers", [_convolutions, _residual, _ours_among_stock_layers])
 def test_penalty_on_a_network(layers, training):
     network, images = _network(layers, "float64")

@@ -1,5 +1,6 @@
 """The example's heads, sampling, checkpoints and processes, on a tiny InsightFace data set."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import face_data
 import face_results
 import mxop_ext
 import train_faces
-from face_backbones import make_backbone
+from face_backbones import fingerprint, make_backbone
 from face_data import Faces
 from face_model import HEADS, DivergedError, Model, Settings
 from face_sets import pack, records_of, write_pairs, write_records
@@ -204,6 +205,24 @@ def test_a_checkpoint_of_the_released_example_resumes(tmp_path, devices, version
     other = Model(faces, Settings("cosface"), Ranks(), devices)
     with pytest.raises(mxop_ext.CheckpointError, match="of a run with --head adaface"):
         train_faces.resume(tmp_path / "checkpoint", other, {})
+
+
+@pytest.mark.parametrize("backbone", [None, "squeezenet1.1", "exported"])
+def test_dropout_follows_the_seed_on_a_gpu_too(backbone, tmp_path):
+    """That needs cudnn_off, which must not make an earlier run's backbone pass for another."""
+    faces = Faces(np.zeros((8, 3, 32, 32), np.uint8), np.arange(8) // 2)
+    if backbone == "exported":
+        net, backbone = make_backbone(None, CPU), str(tmp_path / "given")
+        net.hybridize()
+        net(mx.nd.array(faces.images))
+        net.export(backbone)
+    model = Model(faces, Settings(backbone=backbone), Ranks(), CPU)
+    model.train_step(model.batch(0), 0)
+    model.backbone.export(str(tmp_path / "trained"))
+    nodes = json.loads((tmp_path / "trained-symbol.json").read_text())["nodes"]
+    assert [node["attrs"]["cudnn_off"] for node in nodes if node["op"] == "Dropout"] == ["True"]
+    if backbone:
+        assert model.identity()["--backbone {}"] == fingerprint(make_backbone(backbone, CPU))
 
 
 @pytest.mark.parametrize(

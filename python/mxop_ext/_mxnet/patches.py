@@ -43,6 +43,7 @@ def apply(has_overflow: trainers.OverflowTest) -> None:
     _wrap(mx.executor.Executor, "forward", graph_calls.forward_checked)
     _wrap(mx.optimizer.Adamax, "update", optimizers.update_without_nan)
     _wrap(gluon.HybridBlock, "_build_cache", graph_calls.build_checked)
+    _wrap(gluon.HybridBlock, "_build_cache", blocks.build_without_fusing_float64)
     _wrap(gluon.HybridBlock, "_get_graph", blocks.trace)
     _wrap(gluon.SymbolBlock, "__init__", statistics.import_graph)
     _wrap(gluon.Block, "save_parameters", parameter_files.save_block)

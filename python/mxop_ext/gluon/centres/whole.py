@@ -12,7 +12,7 @@ from ..._mxnet.operators import Array, describe_kind, invoke, kind_of, options_f
 from ...errors import BatchError
 from ...ops.arrays import of_kind, scaled_cosines, total
 from ...ops.margin import margin_softmax_loss, top_classes
-from ..margins.base import Batch, FixedMargin
+from ..margins.base import Batch
 from ..objective import Objective, check_sample_weight
 from .layout import Layout
 from .sampling import adds_to_sparse_gradient
@@ -39,10 +39,9 @@ class WholeCentres:
                 f"{layout.owner}: data and label must be MXNet arrays of one kind, got "
                 f"{describe_kind(data)} and {describe_kind(label)}"
             )
-        # A margin's operators, or Gluon's search for the width, would meet a bad shape first.
-        if not is_symbol and not (isinstance(objective.margin, FixedMargin) and layout.width):
+        if not is_symbol:
             layout.check_batch(data, label)
-        if not is_symbol and weights is not None and data.ndim == 2:  # A graph would broadcast.
+        if not is_symbol and weights is not None:  # A graph would broadcast.
             check_sample_weight(layout.owner, weights, len(data), data.dtype)
         return graph(data, label, weights)
 
