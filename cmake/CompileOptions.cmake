@@ -7,7 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 add_library(mxop_options INTERFACE)
 target_include_directories(mxop_options INTERFACE src)
-target_include_directories(mxop_options SYSTEM INTERFACE "${MXOP_HEADERS}")
+target_include_directories(mxop_options SYSTEM INTERFACE ${MXOP_HEADERS})
 target_compile_definitions(mxop_options INTERFACE
   ${MXOP_HOST_DEFINITIONS} MXOP_VERSION="${PROJECT_VERSION}"
   # mshadow serves as a plain view of memory, without a BLAS or a CUDA runtime of its own.
@@ -16,9 +16,10 @@ target_compile_definitions(mxop_options INTERFACE
 set(MXOP_WARNINGS -Wall -Wextra $<$<BOOL:${MXOP_WERROR}>:-Werror>)
 # These keep the builder's directories out of the library.
 set(compiler_flags ${MXOP_WARNINGS} "-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=")
-if(MXNET_DIR)
-  list(APPEND compiler_flags "-ffile-prefix-map=${MXNET_DIR}=mxnet")
-endif()
+get_filename_component(lib_api_folder "${MXNET_LIB_API}" DIRECTORY)
+foreach(folder ${MXOP_HEADERS} ${lib_api_folder})
+  list(APPEND compiler_flags "-ffile-prefix-map=${folder}=mxnet")
+endforeach()
 target_compile_options(mxop_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${compiler_flags}>")
 
 # Reading these again for each file would be a third of the build. Ours stay out, since a precompiled

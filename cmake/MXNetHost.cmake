@@ -1,29 +1,25 @@
 # Finds MXNet and reads its binary interface from libmxnet.so. src/bridge/compatibility.cc reads the
 # same facts again when the plugin is loaded.
 #
-# Defines MXNET_DIR, MXNET_LIBRARY and MXNET_HAS_SONAME, and MXOP_HEADERS and MXOP_HOST_DEFINITIONS
-# for everything that is compiled.
+# Defines MXNET_DIR, MXNET_LIBRARY, MXNET_LIB_API, MXNET_HAS_SONAME and MXNET_HAS_CUDA, and MXOP_HEADERS
+# and MXOP_HOST_DEFINITIONS for everything that is compiled.
 
-set(MXNET_DIR "" CACHE PATH "The installed mxnet package (default: ask Python)")
+set(MXNET_DIR "" CACHE PATH "The folder of the package mxnet (default: ask Python)")
+if(NOT MXNET_DIR)
+  set(MXNET_DIR "$ENV{MXOP_USERS_MXNET}") # From tools/build_backend.py, which sees past pip's isolation.
+endif()
 find_package(Python REQUIRED COMPONENTS Interpreter)
-if(NOT MXNET_DIR)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.util as u; print(u.find_spec('mxnet').submodule_search_locations[0])"
-    OUTPUT_VARIABLE MXNET_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/../tools/find_mxnet.py" ${MXNET_DIR}
+                OUTPUT_VARIABLE parts ERROR_VARIABLE errors RESULT_VARIABLE status)
+if(NOT status EQUAL 0)
+  message(FATAL_ERROR "${errors}")
+elseif(errors)
+  message(WARNING "${errors}") # Such as libinfo's, that it ignores a variable.
 endif()
-set(MXNET_LIBRARY "${MXNET_DIR}/libmxnet.so")
-set(MXOP_HEADERS "${MXNET_DIR}/include")
-if(NOT MXNET_DIR)
-  message(FATAL_ERROR
-    "MXNet was not found in ${Python_EXECUTABLE}. Pass -DPython_EXECUTABLE=<a Python that has it> "
-    "or -DMXNET_DIR=<the mxnet package>. If `pip list` shows no MXNet, run "
-    "`pip install mxnet==1.9.1 \"numpy<1.24\"`, or the same with a CUDA build such as mxnet-cu117.")
-elseif(NOT EXISTS "${MXNET_LIBRARY}" OR NOT EXISTS "${MXNET_DIR}/src/lib_api.cc")
-  message(FATAL_ERROR
-    "${MXNET_DIR} lacks libmxnet.so or src/lib_api.cc. Reinstall the MXNet that `pip list` shows, "
-    "in version 1.9.1, or pass -DMXNET_DIR=<a complete mxnet package>.")
-endif()
+foreach(part MXNET_DIR MXNET_LIBRARY MXOP_HEADERS MXNET_LIB_API)
+  string(REGEX MATCH "${part}=([^\n]*)" line "${parts}")
+  set(${part} "${CMAKE_MATCH_1}")
+endforeach()
 
 function(mxop_inspect_host output)
   execute_process(COMMAND ${ARGN} OUTPUT_VARIABLE text ERROR_VARIABLE errors RESULT_VARIABLE status
@@ -70,6 +66,14 @@ else()
   set(MXNET_HAS_SONAME OFF)
 endif()
 
+# The section of nvcc's code. Unlike a need for libcudart, it is there however the runtime was linked.
+mxop_inspect_host(sections "${CMAKE_READELF}" -SW "${MXNET_LIBRARY}")
+if(sections MATCHES " \\.nv_fatbin ")
+  set(MXNET_HAS_CUDA ON)
+else()
+  set(MXNET_HAS_CUDA OFF)
+endif()
+
 set(MXOP_HOST_DEFINITIONS MXOP_HOST_GCC48=${built_by_gcc48} _GLIBCXX_USE_CXX11_ABI=${cxx11_strings}
                           MSHADOW_INT64_TENSOR_SIZE=${int64_sizes})
-message(STATUS "MXNet: ${MXNET_DIR} (${MXOP_HOST_DEFINITIONS})")
+message(STATUS "MXNet: ${MXNET_LIBRARY} (${MXOP_HOST_DEFINITIONS})")

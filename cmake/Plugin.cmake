@@ -6,10 +6,9 @@ mxop_compile_as_host_code(mxop_host)
 target_precompile_headers(mxop_host REUSE_FROM mxop_definitions)
 
 # The entry points that mx.library.load looks for. It is MXNet's file, so its warnings are not ours.
-add_library(mxop_lib_api OBJECT "${MXNET_DIR}/src/lib_api.cc")
+add_library(mxop_lib_api OBJECT "${MXNET_LIB_API}")
 target_link_libraries(mxop_lib_api PUBLIC mxop_options)
-set_source_files_properties("${MXNET_DIR}/src/lib_api.cc" PROPERTIES
-                            COMPILE_OPTIONS "-w;-O0;-fno-sanitize=all")
+set_source_files_properties("${MXNET_LIB_API}" PROPERTIES COMPILE_OPTIONS "-w;-O0;-fno-sanitize=all")
 set_target_properties(mxop_lib_api PROPERTIES CXX_VISIBILITY_PRESET default)
 
 function(mxop_link_plugin target)

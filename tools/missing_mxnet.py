@@ -1,15 +1,14 @@
 """Prints the requirement for the CPU's MXNet if this Python has no MXNet, and else nothing."""
 
 import importlib.metadata
-import importlib.util
+
+from find_mxnet import installed_package
 
 
 def has_mxnet() -> bool:
     """One that has lost its files counts too, since pip still takes them for its own."""
-    spec = importlib.util.find_spec("mxnet")
     records = (found.read_text("RECORD") or "" for found in importlib.metadata.distributions())
-    # A folder that an uninstall has left behind has no origin.
-    return bool(spec and spec.origin) or any("mxnet/libmxnet.so," in text for text in records)
+    return bool(installed_package()) or any("mxnet/libmxnet.so," in text for text in records)
 
 
 if __name__ == "__main__" and not has_mxnet():
