@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import platform
 import sys
+import textwrap
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
@@ -41,6 +43,10 @@ def main() -> int:
     print(f"instruction set  {info.isa}")
     print(f"threads          {info.threads} (set by OMP_NUM_THREADS)")
     print(f"CUDA kernels     {'yes' if info.cuda else 'no'}")
+    if not info.cuda and mx.runtime.Features().is_enabled("CUDA"):
+        advice = Path(__file__).with_name("get_nvcc.txt").read_text()
+        print("  This MXNet has CUDA, but mxop_ext runs on the CPU only.")
+        print(textwrap.indent(advice, "  "), end="")
     devices = [mx.cpu(), *([mx.gpu()] if info.cuda and mx.context.num_gpus() > 0 else [])]
     faults = sum(_check_operators(device) for device in devices)
     return 1 if faults else 0

@@ -279,7 +279,8 @@ void Pass::Run(const Parsed& parsed, const State* state, bool may_be_recorded,
           "the arrays must be on the CPU, since this build has no CUDA "
           "kernels, got gpu(",
           context.run_ctx.ctx.dev_id,
-          "). To rebuild, run `pip install -Ccmake.define.MXOP_CUDA=ON .` in the mxop_ext sources");
+          "). To rebuild, run `pip install .` in the mxop_ext sources. It needs nvcc for them, and "
+          "`python -m mxop_ext` says how to get one");
   RequireOneDevice(parsed, context.run_ctx.ctx, in, req, out);
   RecheckShapes(parsed, in);
   HostScratch workspace(context.run_ctx.ctx, HostScratch::kWorkspace);

@@ -187,12 +187,14 @@ def test_forks_do_not_add_cublas_handles():
 def test_the_default_build_says_how_to_get_cuda_kernels():
     code = """
 import mxnet as mx, mxop_ext
-assert not mxop_ext.runtime_info().cuda
+from mxop_ext.__main__ import main
+assert not mxop_ext.runtime_info().cuda and main() == 0
 mxop_ext.inv(mx.nd.zeros((2, 2), mx.gpu(1))).wait_to_read()
 """
     result = python(code, "MXOP_LIBRARY")
     assert result.returncode == 1
     assert (
         "mxop_inv: the arrays must be on the CPU, since this build has no CUDA kernels, got gpu(1)."
-        " To rebuild, run `pip install -Ccmake.define.MXOP_CUDA=ON .`"
+        " To rebuild, run `pip install .` in the mxop_ext sources. It needs nvcc"
     ) in result.stderr
+    assert "mxop_ext runs on the CPU only.\n  The CUDA kernels need nvcc" in result.stdout
