@@ -109,8 +109,7 @@ bool MirrorsMatch() {
 
 void RequireCompatibleHost(int running_version) {
   constexpr const char* kCure =
-      "Rebuild it against this MXNet: in the mxop_ext sources, run `pip install scikit-build-core "
-      "&& pip install --no-build-isolation .`";
+      "To rebuild it for this MXNet, run `pip install .` in the mxop_ext sources";
   const std::string built_for =
       Host{MXNET_VERSION, MXOP_HOST_GCC48, _GLIBCXX_USE_CXX11_ABI, MSHADOW_INT64_TENSOR_SIZE}
           .Describe();

@@ -13,7 +13,7 @@ import mxnet as mx
 import pytest
 
 import mxop_ext
-from host_copy import copy_mxnet
+from host_copy import copy_mxnet, without_soname
 from mxop_ext import __main__ as self_check
 from mxop_ext._known_values import KNOWN_VALUES, KnownValue
 from mxop_ext._mxnet import host as _host
@@ -24,6 +24,7 @@ CALL = (
     ".asnumpy().item(), mx.sym.AmSoftmax(num_hidden=1, name='fc').list_outputs())"
 )
 CALLED = "2.0 ['fc_output']\n"
+REBUILD = "run `pip install .` in the mxop_ext sources"
 
 
 def python(*arguments, **environment):
@@ -64,7 +65,7 @@ print(message.value.decode())
     assert result.returncode == 0, result.stderr
     assert "built for MXNet 1.9.1 (GCC 4.8" in result.stdout
     assert "loaded into MXNet 1.8.0" in result.stdout
-    assert "pip install --no-build-isolation" in result.stdout
+    assert REBUILD in result.stdout
 
 
 def test_mxnet_from_another_compiler_is_refused(tmp_path):
@@ -73,6 +74,14 @@ def test_mxnet_from_another_compiler_is_refused(tmp_path):
     result = python("-c", "import mxop_ext", MXNET_LIBRARY_PATH=str(host))
     assert result.returncode == 1
     assert "loaded into MXNet 1.9.1 (a compiler after GCC 4.8" in result.stderr
+
+
+def test_the_loaders_refusal_names_the_same_cure(tmp_path):
+    host = copy_mxnet(tmp_path, without_soname)
+    result = python("-c", "import mxop_ext", MXNET_LIBRARY_PATH=str(host))
+    assert result.returncode == 1
+    assert "libmxnet.so: cannot open shared object" in result.stderr
+    assert REBUILD in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -175,6 +184,7 @@ def test_self_check_passes():
     report = " ".join(result.stdout.split())
     assert "MXNet 1.9.1" in report
     assert "instruction set baseline threads 3" in report
+    assert "nvcc" not in report
     assert all(f"{name} ok" in report for name in mxop_ext._mxnet.operators.registered_operators())
 
 

@@ -63,7 +63,11 @@ def load(has_overflow: OverflowTest) -> None:
         with _only_adding():
             mx.library.load(path, verbose=False)
     except mx.MXNetError as error:
-        raise ImportError(f"MXNet could not load {path}: {error}") from None
+        # The loader refuses a plugin for another MXNet or toolkit before the plugin can say so.
+        cure = ""
+        if "cannot open shared object" in str(error) or "undefined symbol" in str(error):
+            cure = "\nTo rebuild it for this MXNet, run `pip install .` in the mxop_ext sources."
+        raise ImportError(f"MXNet could not load {path}: {error}{cure}") from None
     # MXNet 2.0 closes a library at exit through libdl.so, and prints a traceback where glibc no
     # longer has that file. The plugin stays loaded anyway, so its handle is never let go.
     for handle in getattr(mx.library, "loaded_libs", [])[-1:]:
