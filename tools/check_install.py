@@ -133,9 +133,9 @@ class Trials:
         script = "\n".join([f"cd {self._sources.name}", *commands])
         return self._run("bash", "-ec", script, **QUICK, **settings, PATH=path)
 
-    def _use(self, *python: str | Path) -> str:
-        self._run(*python, "-c", TRAIN)
-        return self._run(*python, "-m", "mxop_ext")
+    def _use(self, *python: str | Path, **settings: Any) -> str:
+        self._run(*python, "-c", TRAIN, **settings)
+        return self._run(*python, "-m", "mxop_ext", **settings)
 
     def _build_quickly_and_use(self, source: str | Path) -> None:
         python = self._environment("each")
@@ -220,10 +220,23 @@ class Trials:
 
         before = files()
         for source in (f"{self._sources}[distributed]", self._wheel):
-            self._pip(python, "install", source, **QUICK)
+            self._pip(python, "install", "-Ccmake.define.MXOP_CUDA=OFF", source, **QUICK)
             require(files() == before, f"`pip install {source}` changed MXNet's files")
             self._pip(python, "check")
             self._pip(python, "uninstall", "--yes", "mxop_ext")
+
+    def tree(self) -> None:
+        """It builds and works beside an MXNet that is laid out as one built from source."""
+        python = self._environment("each", "requests")  # MXNet imports it.
+        self._pip(python, "install", "--no-deps", "--upgrade", "--target", "parts", MXNET)
+        tree = Path(tempfile.mkdtemp(dir=self._folder))
+        libraries = tempfile.mkdtemp(dir=self._folder)
+        self._run(python, ROOT / "tests/python/host_copy.py", tree, libraries, PYTHONPATH="parts")
+        paths: dict[str, Any] = {"PYTHONPATH": str(tree / "python"), "LD_LIBRARY_PATH": libraries}
+        self._pip(python, "install", self._sources, **QUICK, **paths)
+        require(not list(python.parents[1].glob("lib/*/*/mxnet*")), "pip added another MXNet")
+        report = self._use(python, **paths)
+        require(re.search("CUDA kernels +no", report), f"beside the CPU's MXNet:\n{report}")
 
     def cmake(self) -> None:
         """The docs' build without pip gives a library that works."""
@@ -276,8 +289,7 @@ class Trials:
     def mxnet2(self) -> None:
         """The contract suite passes on MXNet 2.0.0b1, and each refuses the other's library."""
         python = self._environment("mxnet2", "mxnet==2.0.0b1", "setuptools", "pytest", "hypothesis")
-        commands = documented("docs/install.md", "pip install scikit-build-core")
-        self._type(python, *commands, CXXFLAGS="-O1")  # The suite has large examples.
+        self._type(python, "pip install .", CXXFLAGS="-O1")  # The suite has large examples.
         self._run(python, "-m", "mxop_ext", says=("MXNet 2.0.0",))
         suite = ROOT / "tests/python/test_contract.py"
         print(" ", self._run(python, "-m", "pytest", "-q", suite).splitlines()[-1])
@@ -285,7 +297,7 @@ class Trials:
         hosts = {"1.9.1": self._installed, "2.0.0": python}
         for built, running in (("1.9.1", "2.0.0"), ("2.0.0", "1.9.1")):
             library = next(hosts[built].parents[1].glob("lib/*/*/mxop_ext/libmxop_ext.so"))
-            says = (f"built for MXNet {built}", f"into MXNet {running}", "--no-build-isolation")
+            says = (f"built for MXNet {built}", f"into MXNet {running}", "`pip install .`")
             load = (hosts[running], "-c", "import mxop_ext")
             self._run(*load, fails=True, says=says, MXOP_LIBRARY=str(library))
 
