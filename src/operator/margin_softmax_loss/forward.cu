@@ -49,9 +49,9 @@ void FinishRows(const MarginSoftmaxForward<gpu, T>& job, const Scratch<T>& scrat
     if (warp.rank() != 0) return;
     RowSummary& row = scratch.rows[n];
     row.others = {total.others.top_cosine, total.others.exp_sum, total.others.cosine_sum};
-    const bool met_nan = total.best_cosine == T{INFINITY};
-    if (job.options.return_pred) row.best_cosine = met_nan ? NAN : total.best_cosine;
-    job.PutRow(n, row, met_nan ? -1 : total.best_centre);
+    const bool met_nan = total.best.cosine == T{INFINITY};
+    if (job.options.return_pred) row.best_cosine = met_nan ? NAN : total.best.cosine;
+    job.PutRow(n, row, met_nan ? -1 : total.best.index);
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel/cuda/targets.h"
+#include "operator/margin_softmax_loss/candidate.h"
 #include "operator/margin_softmax_loss/chunks_cuda.h"
 
 namespace mxop::cuda {
@@ -9,22 +10,17 @@ namespace mxop::cuda {
 // One sample's findings among some of the centres.
 template <class T>
 struct Tally {
-  // Of equal centres the lowest wins. A NaN gets in as infinity, which no cosine is.
-  __device__ void Offer(T cosine, int centre) {
-    if (cosine != cosine) cosine = INFINITY;
-    if (cosine > best_cosine || (cosine == best_cosine && centre < best_centre)) {
-      best_cosine = cosine, best_centre = centre;
-    }
+  __device__ void Offer(const Candidate<T>& centre) {
+    if (centre.Beats(best)) best = centre;
   }
 
   __device__ void Merge(const Tally& more, T scale) {
     others.Merge(more.others, scale);
-    Offer(more.best_cosine, more.best_centre);
+    Offer(more.best);
   }
 
   OtherClassesOf<T> others;
-  T best_cosine = kBelowAllCosines;  // This includes the target.
-  int best_centre = -1;
+  Candidate<T> best;  // This includes the target.
 };
 
 // A block takes a tile of the samples through one slice of the centres: every so-many-th of each
@@ -50,11 +46,10 @@ struct Tallies {
     Tally<T> own;
     Spread(warp, 0, by_slice.cols, [&](Index slice) { own.Merge(by_slice(n, slice), scale); });
     own.others.Merge({Max(warp, own.others.top_cosine)}, scale);  // Gives all lanes one reference.
-    const T best = Max(warp, own.best_cosine);
+    const T best = Max(warp, own.best.cosine);
     return {
         {own.others.top_cosine, Sum(warp, own.others.exp_sum), Sum(warp, own.others.cosine_sum)},
-        best,
-        Min(warp, own.best_cosine == best ? own.best_centre : INT32_MAX)};
+        {best, Min(warp, own.best.cosine == best ? own.best.index : INT32_MAX)}};
   }
 
   int width, depth;
@@ -93,7 +88,7 @@ struct ChunkToTally {
           const auto centre = static_cast<unsigned>(first_centre + i + a * step);
           const bool is_seen = i + a * step < products.rows && packs[a][s] != kHidden<T>;
           const T cosine = Cosine(packs[a][s], factors[a]);
-          if (!kPlain && is_seen) tallies[s].Offer(cosine, centre);
+          if (!kPlain && is_seen) tallies[s].Offer(Candidate<T>::Of(cosine, centre));
           values[a] = kPlain ? cosine : rules[s].Value(cosine);
           counts[a] = is_seen && centre - own_centres[s] >= sub_centers;
           if (counts[a]) more.top_cosine = std::fmax(more.top_cosine, values[a]);

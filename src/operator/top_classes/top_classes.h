@@ -6,20 +6,10 @@
 // shows which few classes could pass, and only their cosines are computed in float32.
 #pragma once
 
+#include "operator/margin_softmax_loss/candidate.h"
 #include "operator/margin_softmax_loss/margin_softmax_loss.h"
 
 namespace mxop {
-
-template <class T>
-struct Candidate {
-  T cosine = kBelowAllCosines;  // With this index, it fills the places of missing classes.
-  std::int32_t index = -1;
-
-  // Of equal classes the lowest wins.
-  MXOP_SHARED bool Beats(const Candidate& other) const {
-    return cosine > other.cosine || (cosine == other.cosine && index < other.index);
-  }
-};
 
 // The best of the candidates that one row was offered.
 template <class T>
@@ -33,10 +23,8 @@ struct BestClasses {
 
   MXOP_SHARED T bar() const { return heap[0].cosine; }
 
-  // A NaN gets in as infinity, which no cosine is and none pushes out.
   MXOP_SHARED void Offer(T cosine, Index index) const {
-    const Candidate<T> candidate{cosine == cosine ? cosine : T{INFINITY},
-                                 static_cast<std::int32_t>(index)};
+    const auto candidate = Candidate<T>::Of(cosine, index);
     if (candidate.Beats(heap[0])) ReplaceWorst(candidate, k);
   }
 
