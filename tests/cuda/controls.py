@@ -15,6 +15,7 @@ EVENTS = [
     "launches",
     "products",  # Calls of cuBLAS, each with any number of matrices.
     "tensor_core_products",
+    "unaligned_products",  # Those of them that miss the alignment for full speed.
     "memsets",
     "copies",
     "waits",  # cudaStreamSynchronize

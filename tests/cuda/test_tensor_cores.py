@@ -32,6 +32,26 @@ def test_the_loss_takes_the_cores_that_the_gpu_has(precision, generation, gpu, m
     assert counts["tensor_core_products"] == counts["products"] * has_cores
 
 
+@pytest.mark.parametrize("precision", NEEDS)
+@pytest.mark.parametrize(
+    ("batch", "width", "classes"),
+    [(1, 8, 3), (101, 512, 85_741), (509, 512, 200_001), (16, 7, 16)],
+)
+def test_only_the_width_decides_whether_products_are_aligned(batch, width, classes, precision):
+    """The third has more cosines than are kept."""
+    shapes = [(batch, width), (classes, width), batch]
+    data, weight, label = (mx.nd.zeros(shape, controls.GPUS[0]) for shape in shapes)
+    data.attach_grad()
+    weight.attach_grad()
+    with controls.only_counting() as counts:
+        with mx.autograd.record():
+            loss = mxop_ext.margin_softmax_loss(data, weight, label, precision=precision)
+        loss.backward()
+        mxop_ext.top_classes(data, weight, precision=precision)
+    assert counts["tensor_core_products"] == counts["products"] >= 4
+    assert counts["unaligned_products"] == (counts["products"] if width % 8 else 0)
+
+
 @pytest.mark.parametrize("precision", ["tf32", "float16"])
 def test_a_head_passes_on_its_precision_and_its_check(precision, gpu):
     head = mxop_ext.gluon.ArcFace(10, in_units=8, precision=precision, check=False)

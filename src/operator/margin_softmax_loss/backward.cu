@@ -35,7 +35,7 @@ struct Scratch {
                              : grads_for_data),
         not_kept(rounding.is_narrow() ? TakeRows<T>(arena, chunks.largest_not_kept(), padded)
                                       : grads_for_data.values),
-        data_sums(TakeRows<T>(arena, job.data.rows, job.data.cols)),
+        data_sums(TakeRows<T>(arena, padded, job.data.cols)),
         weight_sums(in_place ? job.weight_grad.template As<T>()
                              : TakeRows<T>(arena, chunks.largest(), job.weight.cols)),
         sample_scales(arena.Take<T>(padded)),
@@ -286,7 +286,6 @@ Matrix<T> ProductsOf(const MarginSoftmaxBackward<gpu, T>& job, const Chunk& chun
 
 template <class T>
 void Run(const MarginSoftmaxBackward<gpu, T>& job, const Device& device) {
-  const Index batch = job.data.rows;
   const Rounding rounding(device, job.options.precision);
   const Scratch<T> scratch =
       CarveWorkspace(device, [&](Arena& arena) { return Scratch<T>(arena, job, rounding); });
@@ -299,12 +298,13 @@ void Run(const MarginSoftmaxBackward<gpu, T>& job, const Device& device) {
     (is_plain ? Differentiate<true, T>
               : Differentiate<false, T>)(job, chunk, ProductsOf(job, chunk, scratch, device),
                                          scratch, device);
+    // Both products include the batch's padding, which is zero: the tensor cores want the length of
+    // each operand's rows aligned, and not only their stride.
     if (job.data_grad.wanted()) {
-      Gemm(device, scratch.grads_for_data.Corner(chunk.count, batch).Transposed(),
+      Gemm(device, scratch.grads_for_data.Corner(chunk.count, scratch.padded).Transposed(),
            scratch.operands.Weight(chunk), scratch.data_sums, Update<T>::AddIf(chunk.first > 0));
     }
     if (job.weight_grad.wanted()) {
-      // With the padding, which is zero in both operands.
       Gemm(device, scratch.grads_for_weight.Corner(chunk.count, scratch.padded),
            scratch.operands.Directions(scratch.padded), scratch.WeightSums(chunk),
            Update<T>::AddIf(scratch.in_place && job.weight_grad.adds()));

@@ -55,6 +55,14 @@ void Gather(const In* source, long long count, long long stride, long long lengt
   }
 }
 
+// cuBLAS's conditions for the tensor cores' full speed, for a matrix whose columns have `length`.
+template <class T>
+bool IsAligned(const T* matrix, int length, int leading) {
+  return (reinterpret_cast<std::uintptr_t>(matrix) | length * sizeof(T) | leading * sizeof(T)) %
+             16 ==
+         0;
+}
+
 // C = alpha op(A) op(B) + beta C, where op(A) is m x k and op(B) is k x n. C is not read if beta is
 // 0.
 template <class T, class In = T>
@@ -74,7 +82,13 @@ cublasStatus_t GemmStridedBatched(cublasHandle_t handle, cublasOperation_t trans
   if (handle->device != CurrentDevice()) Stop("the cuBLAS handle is not the current device's");
   RequireInPlace(handle->stream, {a, b, c});
   if (const int failure = Note(Event::kProduct)) return static_cast<cublasStatus_t>(failure);
-  if (!std::is_same_v<In, T>) Note(Event::kTensorCoreProduct);
+  if (!std::is_same_v<In, T>) {
+    Note(Event::kTensorCoreProduct);
+    if (!IsAligned(a, plain_a ? m : k, lda) || !IsAligned(b, plain_b ? k : n, ldb) ||
+        !IsAligned(c, m, ldc)) {
+      Note(Event::kUnalignedProduct);
+    }
+  }
   if (SkipsWork()) return CUBLAS_STATUS_SUCCESS;
   const DeviceAccess access;
   const long long a_down = plain_a ? 1 : lda, a_across = plain_a ? lda : 1;

@@ -46,6 +46,7 @@ enum class Event {
   kLaunch,
   kProduct,
   kTensorCoreProduct,  // Also a kProduct.
+  kUnalignedProduct,   // A kTensorCoreProduct that misses the alignment for full speed.
   kMemset,
   kCopy,
   kWait,
