@@ -114,26 +114,29 @@ Groups AlongLongest(BatchAxes& axes, Index most, const Suits& suits) {
 
 inline bool SharesLeft(const Offsets& strides) { return strides.left == 0; }
 
-// Lays `count` matrices, which are `stride` elements apart, side by side in `buffer`: first all of
-// their first columns, and so on. Calls pair(part of the matrices, its place in the buffer), which
-// may copy either way, and returns the buffer as a row-major matrix.
-MXOP_ON_EITHER_SIDE
-template <class T, class Pair>
-MXOP_SHARED Matrix<T> SideBySide(const Matrix<T>& first, Index stride, Index count, T* buffer,
-                                 const Pair& pair) {
+// Matrices side by side in a buffer: first all of their first columns, and so on.
+template <class T>
+struct Stack {
+  Matrix<T> all;  // The buffer.
+  // A part of the matrices and its place in the buffer, to be copied either way. There are `parts`
+  // of each, an item_stride apart: just one for dense row-major matrices.
+  Matrix<T> part, place;
+  Index parts = 1;
+};
+
+// For `count` matrices that are `stride` elements apart.
+template <class T>
+MXOP_SHARED Stack<T> SideBySide(const Matrix<T>& first, Index stride, Index count, T* buffer) {
   const Matrix<T> all = RowMajor(buffer, first.rows, first.cols * count);
-  if (count == 1) {
-    pair(first, all);
-  } else if (first.IsDenseRowMajor()) {  // Then this is one transposition.
+  if (count == 1) return {all, first, all};
+  if (first.IsDenseRowMajor()) {  // Then this is one transposition.
     const Index elements = first.rows * first.cols;
-    pair(Matrix<T>{first.data, elements, count, 1, stride}, RowMajor(buffer, elements, count));
-  } else {
-    for (Index j = 0; j < first.cols; ++j) {
-      pair(Matrix<T>{&first(0, j), first.rows, count, first.row_stride, stride},
-           all.Cols(j * count, count));
-    }
+    return {all, {first.data, elements, count, 1, stride}, RowMajor(buffer, elements, count)};
   }
-  return all;
+  return {all,
+          {first.data, first.rows, count, first.row_stride, stride, first.col_stride},
+          {buffer, first.rows, count, all.row_stride, 1, count},
+          first.cols};
 }
 
 }  // namespace mxop

@@ -10,7 +10,7 @@ struct Matrix {
   T* data;
   Index rows, cols;
   Index row_stride, col_stride;
-  Index item_stride = 0;  // For the first of a batch that a GPU takes at once.
+  Index item_stride = 0;  // For the first of a batch that is taken at once.
 
   MXOP_SHARED T& operator()(Index row, Index col) const {
     return data[row * row_stride + col * col_stride];

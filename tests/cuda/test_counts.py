@@ -1,6 +1,7 @@
 """How many calls the operators make. A count can be tested where a time cannot."""
 
 import functools
+import itertools
 
 import controls
 import mxnet as mx
@@ -101,3 +102,15 @@ def test_calls_with_a_shared_operand_do_not_grow_with_the_batch(shared, columns,
         return calls(count_step(function, *shapes))
 
     assert count(20) == count(200)
+
+
+@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3), ids=str)
+@pytest.mark.parametrize("shared", [0, 1])
+def test_a_shared_operands_gradient_takes_no_call_for_each_column(shared, flags):
+    """Three products, and at most a copy of each operand for one of them."""
+    shapes = [(100, 60, 60)] * 2
+    shapes[shared] = (60, 60)
+    options = dict(zip(["transa", "transb", "transout"], flags))
+    counts = count_step(functools.partial(mxop_ext.matmul, **options), *shapes)
+    assert counts["products"] == 3
+    assert counts["launches"] <= 2

@@ -69,6 +69,12 @@ class BlockAlgebra {
 
   void Copy(const Matrix<T>& source, const Matrix<T>& target, Update<T> update = {}) const;
 
+  // The same for `matrices` of them, each an item_stride after the last.
+  void CopyEach(const Matrix<T>& source, const Matrix<T>& target, Index matrices,
+                Update<T> update = {}) const {
+    for (Index i = 0; i < matrices; ++i) Copy(source.Item(i), target.Item(i), update);
+  }
+
   void Solve(const Matrix<T>& matrix, Triangle triangle, const Matrix<T>& z) const;
 
   void PermuteRows(const Matrix<T>& order, bool inversely, const Matrix<T>& source,

@@ -123,7 +123,12 @@ struct DeviceAlgebra {
   }
 
   void Copy(const Matrix<T>& source, const Matrix<T>& target, Update<T> update = {}) const {
-    cuda::Copy(device, source, target, update, count);
+    CopyEach(source, target, count, update);
+  }
+
+  void CopyEach(const Matrix<T>& source, const Matrix<T>& target, Index matrices,
+                Update<T> update = {}) const {
+    cuda::Copy(device, source, target, update, matrices);
   }
 
   void Multiply(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,

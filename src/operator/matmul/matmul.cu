@@ -40,15 +40,13 @@ void MultiplyDirectly(const ProductPlan<T>& plan, const Device& device) {
   });
 }
 
-// Makes the longest summed axis part of one product's depth, if the copies take fewer calls than a
-// product for each term.
+// Makes the longest summed axis part of one product's depth, unless a product for each term takes
+// fewer calls.
 template <class T>
 void StackWholeAxis(ProductPlan<T>& plan) {
+  constexpr Index kCallsForAStack = 3;  // A copy of each operand, and the product.
+  if (ItemCount(plan.summed) < kCallsForAStack) return;
   const Matrix<T> left = plan.left, right = plan.right.Transposed();
-  const auto copies = [](const Matrix<T>& matrix) {
-    return matrix.IsDenseRowMajor() ? 1 : matrix.cols;
-  };
-  if (ItemCount(plan.summed) <= copies(left) + copies(right)) return;
   const Index most = LongestRun(
       [&](RunArena& arena) { return arena.Take<T>((left.rows + right.rows) * left.cols); });
   plan.in_depth = AlongLongest(plan.summed, most, [](const Offsets&) { return true; });

@@ -106,9 +106,8 @@ class Products {
     const Index count = plan_.in_columns.SizeAt(item);
     if (count == 1) return Sum(algebra, item, 0, terms_, target, plan_.update);
     Sum(algebra, item, 0, terms_, RowMajor(target_, target.rows, target.cols * count), {});
-    SideBySide(
-        target, plan_.in_columns.strides().target, count, target_,
-        [&](const auto& part, const auto& place) { algebra.Copy(place, part, plan_.update); });
+    const Stack<T> stack = SideBySide(target, plan_.in_columns.strides().target, count, target_);
+    algebra.CopyEach(stack.place, stack.part, stack.parts, plan_.update);
   }
 
   // Its terms [begin, end), of which there is at least one.
@@ -133,16 +132,20 @@ class Products {
   template <class Algebra>
   void Multiply(const Algebra& algebra, Index item, Index term, const Matrix<T>& target,
                 Update<T> update) const {
-    const auto copy = [&](const auto& part, const auto& place) { algebra.Copy(part, place); };
+    const auto stacked = [&](const Matrix<T>& first, Index stride, Index count, T* buffer) {
+      const Stack<T> stack = SideBySide(first, stride, count, buffer);
+      algebra.CopyEach(stack.part, stack.place, stack.parts);
+      return stack.all;
+    };
     const Offsets at = Locate(plan_.summed, term, Locate(plan_.kept, item));
     Matrix<T> left = plan_.left.Shifted(at.left), right = plan_.right.Shifted(at.right);
     if (const Index count = plan_.in_depth.SizeAt(term); count > 1) {
       const Offsets step = plan_.in_depth.strides();
-      left = SideBySide(left, step.left, count, left_, copy);
-      right = SideBySide(right.Transposed(), step.right, count, right_, copy).Transposed();
+      left = stacked(left, step.left, count, left_);
+      right = stacked(right.Transposed(), step.right, count, right_).Transposed();
     }
     if (const Index count = plan_.in_columns.SizeAt(item); count > 1) {
-      right = SideBySide(right, plan_.in_columns.strides().right, count, right_, copy);
+      right = stacked(right, plan_.in_columns.strides().right, count, right_);
     }
     const Offsets step = plan_.repeated.strides();
     algebra.Multiply(left, right, target, update,

@@ -130,7 +130,8 @@ struct StackMover {
   Index part_stride, place_stride;  // Those of the items.
 
   MXOP_ON_EITHER_SIDE
-  MXOP_SHARED void operator()(Matrix<T> part, Matrix<T> place) const {
+  MXOP_SHARED void operator()(const Stack<T>& stack) const {
+    Matrix<T> part = stack.part, place = stack.place;  // The only ones: the matrices are dense.
     part.item_stride = part_stride, place.item_stride = place_stride;
     algebra.Copy(outwards ? place : part, outwards ? part : place, Update<T>::AddIf(add));
   }
@@ -151,11 +152,10 @@ MXOP_SHARED void SolveStack(const Algebra& algebra, const System<T>& system, Off
   const auto move = [&](T* batch, const Matrix<T>& buffer, bool outwards, bool add = false) {
     const Index item = outwards ? at.target : at.right, size = buffer.rows * k;
     if (batch == nullptr || batch + item * size == buffer.data) return;
-    SideBySide(
-        RowMajor(batch + item * size, buffer.rows, k), (outwards ? step.target : step.right) * size,
-        count, buffer.data,
-        StackMover<Algebra, T>{algebra, outwards, add, (outwards ? run.target : run.right) * size,
-                               buffer.item_stride});
+    const StackMover<Algebra, T> mover{
+        algebra, outwards, add, (outwards ? run.target : run.right) * size, buffer.item_stride};
+    mover(SideBySide(RowMajor(batch + item * size, buffer.rows, k),
+                     (outwards ? step.target : step.right) * size, count, buffer.data));
   };
   // A single solution is computed where it belongs.
   const auto place = [&](T* solutions, bool adds, T* buffer, Index rows) {
