@@ -37,15 +37,24 @@ class RunArena {
   Index count_;
 };
 
-// How many matrices go at once, if each needs layout(run_arena). The limit only keeps a huge batch
-// from running out of memory: by then a call takes a hundred times as long as its launch.
+// This only keeps a huge batch from running out of memory: by then a call takes a hundred times as
+// long as its launch.
+inline Index MostScratchBytes() {
+  constexpr Index kMost = Index{2} << 30;
+#ifdef __CUDACC__
+  return kMost;
+#else
+  return emulator::ScratchLimit(kMost);
+#endif
+}
+
+// How many matrices go at once, if each needs layout(run_arena).
 template <class Layout>
 Index LongestRun(const Layout& layout) {
-  constexpr Index kMostScratchBytes = Index{2} << 30;
   Arena measure;
   RunArena one(measure, 1);
   layout(one);
-  return std::max<Index>(1, kMostScratchBytes / std::max<Index>(measure.used(), 1));
+  return std::max<Index>(1, MostScratchBytes() / std::max<Index>(measure.used(), 1));
 }
 
 template <class Layout>

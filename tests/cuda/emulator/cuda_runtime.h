@@ -72,6 +72,12 @@ struct Place {
 const Place& CurrentPlace();
 char* SharedMemory();
 
+// Gigabytes would take hours here, so a test can have a batch split sooner.
+inline long long ScratchLimit(long long usual) {
+  const char* const chosen = std::getenv("MXOP_EMULATOR_SCRATCH_BYTES");
+  return chosen == nullptr ? usual : std::atoll(chosen);
+}
+
 // Returns the status, and keeps an error for cudaGetLastError.
 cudaError_t Report(int status);
 
