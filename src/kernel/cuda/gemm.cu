@@ -1,82 +1,20 @@
 #include <cublas_v2.h>
 
-#include <map>
-#include <mutex>
-
 #include "kernel/cuda/gemm.h"
 #include "kernel/cuda/launch.h"
+#include "kernel/cuda/library.h"
 
 namespace mxop::cuda {
 namespace {
 
-std::string Explain(cublasStatus_t status) {
-  switch (status) {
-    case CUBLAS_STATUS_ALLOC_FAILED:
-      return "the GPU is out of memory. MXNet's pool may hold it all: call "
-             "mx.gpu(i).empty_cache(), or raise MXNET_GPU_MEM_POOL_RESERVE";
-    case CUBLAS_STATUS_NOT_INITIALIZED:
-      return Text(Explain(CUBLAS_STATUS_ALLOC_FAILED), ". If memory is free, ",
-                  Explain(CUBLAS_STATUS_ARCH_MISMATCH));
-    case CUBLAS_STATUS_ARCH_MISMATCH:
-      return Text("this cuBLAS does not support the GPU or its driver", HowToRebuild());
-    case CUBLAS_STATUS_EXECUTION_FAILED:
-      return "its kernel did not run, perhaps after an earlier fault on this GPU";
-    default:
-      return Text("it refused the call with status ", static_cast<int>(status));
-  }
-}
-
-void CheckBlas(cublasStatus_t status, const char* action) {
-  if (status != CUBLAS_STATUS_SUCCESS) Fail("cuBLAS failed while ", action, ": ", Explain(status));
-}
-
-// A thread's handles. MXNet's own may belong to another major version of cuBLAS.
-//
-// MXNet ends its threads at each fork, so a thread leaves its handles to the next one. They are
-// never destroyed, since the last threads end after the driver has begun to shut down.
-class Handles {
- public:
-  Handles() = default;
-  Handles(const Handles&) = delete;
-  Handles& operator=(const Handles&) = delete;
-  ~Handles() {
-    const std::lock_guard lock(Spare().mutex);
-    Spare().by_device.merge(own_);
-  }
-
-  cublasHandle_t For(int ordinal) {
-    if (own_.count(ordinal) == 0) {
-      const std::lock_guard lock(Spare().mutex);
-      own_.insert(Spare().by_device.extract(ordinal));
-    }
-    if (own_.count(ordinal) == 0) {
-      cublasHandle_t handle = nullptr;
-      CheckBlas(cublasCreate(&handle), "starting");
-      own_.emplace(ordinal, handle);
-    }
-    return own_.at(ordinal);
-  }
-
- private:
-  struct Pool {
-    std::mutex mutex;
-    std::multimap<int, cublasHandle_t> by_device;
-  };
-
-  static Pool& Spare() {
-    static Pool* const pool = new Pool;  // It outlives the threads that end at exit.
-    return *pool;
-  }
-
-  std::map<int, cublasHandle_t> own_;
-};
-
-cublasHandle_t HandleFor(const Device& device) {
-  thread_local Handles handles;
-  const cublasHandle_t handle = handles.For(device.ordinal);
-  CheckBlas(cublasSetStream(handle, StreamOf(device)), "selecting the stream");
-  return handle;
-}
+constexpr Library<cublasHandle_t, cublasStatus_t> kBlas{"cuBLAS",
+                                                        cublasCreate,
+                                                        cublasSetStream,
+                                                        CUBLAS_STATUS_SUCCESS,
+                                                        CUBLAS_STATUS_NOT_INITIALIZED,
+                                                        CUBLAS_STATUS_ALLOC_FAILED,
+                                                        CUBLAS_STATUS_ARCH_MISMATCH,
+                                                        CUBLAS_STATUS_EXECUTION_FAILED};
 
 int BlasSize(Index size) {
   Require(size <= INT32_MAX, "a matrix must have fewer than 2^31 rows and columns on a GPU, got ",
@@ -124,9 +62,9 @@ void Multiply(const Device& device, const Matrix<In>& a, const Matrix<In>& b, co
   const Layout left(a), right(b), target(c);
   const int m = BlasSize(c.rows), n = BlasSize(c.cols), k = BlasSize(a.cols);
   const T alpha = update.factor, beta = update.add ? 1 : 0;
-  const cublasHandle_t handle = HandleFor(device);
+  const cublasHandle_t handle = kBlas.HandleFor(device);
   if (repeat.count == 1) {
-    return CheckBlas(
+    return kBlas.Check(
         cublasGemmEx(handle, left.operation, right.operation, m, n, k, &alpha, a.data,
                      types.operands, left.leading, b.data, types.operands, right.leading, &beta,
                      c.data, types.result, target.leading, types.arithmetic, CUBLAS_GEMM_DEFAULT),
@@ -134,14 +72,14 @@ void Multiply(const Device& device, const Matrix<In>& a, const Matrix<In>& b, co
   }
   // cuBLAS may put the batch on an axis of the grid that ends at 65,535.
   for (Index i = 0; i < repeat.count; i += kMostBlocks) {
-    CheckBlas(cublasGemmStridedBatchedEx(
-                  handle, left.operation, right.operation, m, n, k, &alpha,
-                  a.data + i * repeat.a_stride, types.operands, left.leading, repeat.a_stride,
-                  b.data + i * repeat.b_stride, types.operands, right.leading, repeat.b_stride,
-                  &beta, c.data + i * repeat.c_stride, types.result, target.leading,
-                  repeat.c_stride, BlasSize(std::min(repeat.count - i, +kMostBlocks)),
-                  types.arithmetic, CUBLAS_GEMM_DEFAULT),
-              "multiplying");
+    kBlas.Check(cublasGemmStridedBatchedEx(
+                    handle, left.operation, right.operation, m, n, k, &alpha,
+                    a.data + i * repeat.a_stride, types.operands, left.leading, repeat.a_stride,
+                    b.data + i * repeat.b_stride, types.operands, right.leading, repeat.b_stride,
+                    &beta, c.data + i * repeat.c_stride, types.result, target.leading,
+                    repeat.c_stride, BlasSize(std::min(repeat.count - i, +kMostBlocks)),
+                    types.arithmetic, CUBLAS_GEMM_DEFAULT),
+                "multiplying");
   }
 }
 
