@@ -57,6 +57,12 @@ inline constexpr Index kLargestUnhalved = 16;
 // On a GPU, matrices above this side go through blocked algorithms, and not to a team each. Up to
 // it, a square float32 QR fits into the shared memory of a V100.
 inline constexpr Index kLargestInTeams = 96;
+// Of those, a batch of b goes to cuSOLVER, one by one, if each has b^2 times this many rows. The
+// blocked algorithms give each matrix one thread block for its panels, so they take hardly longer
+// for a batch than for one. On an H200, one QR with its gradient took 1.5 times as long as with
+// PyTorch's cuSOLVER at 512 rows, and 2.9 times at 4,096: roughly the root of the rows over this
+// number. LU has the same panels, and no measurement of its own.
+inline constexpr Index kShortestForSolver = 256;
 // Products above this side go to cuBLAS, if a call has this many multiply-adds.
 inline constexpr Index kLargestWithoutBlas = 8, kWorthABlasCall = 1 << 17;
 // The same for the two products of an inverse's gradient.

@@ -20,6 +20,8 @@ EVENTS = [
     "copies",
     "waits",  # cudaStreamSynchronize
     "handles",  # cublasCreate
+    "factorisations",  # cuSOLVER's geqrf, orgqr and getrf, each for one matrix.
+    "solver_handles",  # cusolverDnCreate
 ]
 
 # The plugin is linked to the emulator, so its handle finds these functions.
@@ -61,7 +63,7 @@ def only_counting():
 
 
 def fail_next(event, status):
-    """Makes the next such call return a status of CUDA's or cuBLAS's."""
+    """Makes the next such call return a status of CUDA's, cuBLAS's or cuSOLVER's."""
     mx.nd.waitall()
     _emulator.mxop_emulator_fail_next(EVENTS.index(event), status)
 

@@ -24,8 +24,13 @@ class RunArena {
 
   // cuBLAS's fastest kernels want rows that start 16 bytes apart.
   template <class T>
+  static Index StrideFor(Index cols) {
+    return RoundUp(cols, Pack<T>::kSize);
+  }
+
+  template <class T>
   Matrix<T> TakeMatrix(Index rows, Index cols) {
-    const Index stride = RoundUp(cols, Pack<T>::kSize);
+    const Index stride = StrideFor<T>(cols);
     return {Take<T>(rows * stride), rows, cols, stride, 1, rows * stride};
   }
 

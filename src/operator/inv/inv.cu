@@ -4,6 +4,7 @@
 // In the end the row swaps are undone on the columns.
 #include "kernel/cuda/batch.h"
 #include "kernel/cuda/blocked.h"
+#include "kernel/cuda/solver.h"
 #include "operator/inv/inv.h"
 
 namespace mxop::cuda {
@@ -72,15 +73,14 @@ struct Elimination {
 
   // After Run has met no zero pivot. `arena` has room for a SingularityTest.
   template <class Team>
-  __device__ bool IsSingular(const Team&, const Eliminate<gpu, T>& job, Index item,
-                             TeamArena<T>& arena) const {
-    if (job.rcond == 0) return false;
+  __device__ Verdict<T> Judge(const Team&, const Eliminate<gpu, T>& job, Index item,
+                              TeamArena<T>& arena) const {
+    if (job.rcond == 0) return {true, false};
     const SingularityTest<T, T> test(arena, a.rows, job.rcond);
     const TeamAlgebra<Team, T> algebra;
     const Matrix<T> original = AsMatrix(job.a, item), order = RowMajor(row_order, 1, a.rows);
-    return (job.inverts ? test(algebra, original, InverseFactors<T>{a, order})
-                        : test(algebra, original, LuFactors<T>{a, order}))
-        .singular;
+    return job.inverts ? test(algebra, original, InverseFactors<T>{a, order})
+                       : test(algebra, original, LuFactors<T>{a, order});
   }
 
   __device__ Index RowOfInput(Index i) const { return static_cast<Index>(row_order[i]); }
@@ -119,29 +119,64 @@ Index EliminateInTeams(const Eliminate<gpu, T>& job, const Device& device) {
   scratch.second.Run(device, [=] __device__(auto team, Index item, TeamArena<T>& arena) {
     const Elimination<T> work(arena, n, n);
     TeamAlgebra<decltype(team), T>().Copy(AsMatrix(job.a, item), work.a);
-    const bool regular = work.Run(team, job.inverts, 0) && !work.IsSingular(team, job, item, arena);
+    const bool regular =
+        work.Run(team, job.inverts, 0) && !work.Judge(team, job, item, arena).singular;
     if (!regular && team.rank() == 0) singular.Report(item);
     SpreadMatrix(team, n, n, [&](Index i, Index j) { work.Deliver(job, item, i, j, regular); });
   });
   return singular.Read(device);
 }
 
+// What either algorithm for large matrices leaves behind.
 template <class T>
-struct Blocked {
-  Blocked(RunArena& arena, const Panels& panels, Index n, bool check)
-      : panels(panels),
-        whole(arena, n, n),
-        panel(arena, n, panels.width),
-        pivot_rows(arena.TakeMatrix<T>(panels.width, n)),
+struct Eliminated {
+  Eliminated(RunArena& arena, Index n, bool check)
+      : whole(arena, n, n),
         test_memory(arena.TakeMatrix<T>(1, SingularityTest<T, T>::Size(n))),
-        is_regular(arena.Take<bool>(1)),
+        failed(arena.Take<int>(1)),
         singular(arena.shared(), check) {}
 
-  Panels panels;
-  Elimination<T> whole, panel;
-  Matrix<T> pivot_rows, test_memory;
-  bool* is_regular;
+  Elimination<T> whole;
+  Matrix<T> test_memory;
+  int* failed;  // Not 0 after a zero pivot, and then for any matrix whose result is NaN.
   FirstIndex singular;
+};
+
+// A matrix that is not finite gives NaN, whatever has become of it, and is not called singular.
+template <class T>
+void JudgeAndDeliver(const DeviceAlgebra<T>& algebra, const Eliminate<gpu, T>& job,
+                     Index first_item, const Eliminated<T>& run) {
+  const Index n = job.a.size(1);
+  ForEach<Block>(algebra.device, algebra.count, [=] __device__(Block team, Index item) {
+    TeamArena<T> arena(run.test_memory.Item(item).data);
+    const Verdict<T> verdict =
+        run.failed[item] != 0 ? Verdict<T>{false, true}
+                              : run.whole.Item(item).Judge(team, job, first_item + item, arena);
+    if (verdict.regular) return;
+    const T* const a = AsMatrix(job.a, first_item + item).data;
+    int finite = 1;
+    Spread(team, 0, n * n, [&](Index i) { finite &= std::isfinite(a[i]); });
+    finite = Min(team, finite);  // By now all have read the flag.
+    if (team.rank() != 0) return;
+    run.failed[item] = verdict.singular || !finite;
+    if (verdict.singular && finite) run.singular.Report(first_item + item);
+  });
+  ForEachElement(algebra.device, algebra.count, n, n, [=] __device__(Index item, Index i, Index j) {
+    run.whole.Item(item).Deliver(job, first_item + item, i, j, run.failed[item] == 0);
+  });
+}
+
+template <class T>
+struct Blocked : Eliminated<T> {
+  Blocked(RunArena& arena, const Panels& panels, Index n, bool check)
+      : Eliminated<T>(arena, n, check),
+        panels(panels),
+        panel(arena, n, panels.width),
+        pivot_rows(arena.TakeMatrix<T>(panels.width, n)) {}
+
+  Panels panels;
+  Elimination<T> panel;
+  Matrix<T> pivot_rows;
 };
 
 // One block eliminates a panel of columns by itself. For an inverse, blocked.panel then holds the
@@ -156,7 +191,7 @@ void EliminatePanel(const DeviceAlgebra<T>& algebra, const Blocked<T>& blocked, 
     panel.a = blocked.panels.Place(steps);
     TeamAlgebra<Block, T>().Copy(home, panel.a);
     const bool regular = panel.Run(team, inverts, first);
-    if (team.rank() == 0 && (first == 0 || !regular)) blocked.is_regular[item] = regular;
+    if (team.rank() == 0 && (first == 0 || !regular)) blocked.failed[item] = !regular;
     SpreadMatrix(team, home.rows, width, [&](Index i, Index j) {
       if (inverts) steps(i, j) = panel.a(i, j);
       home(i, j) = inverts ? 0 : panel.a(i, j);
@@ -223,33 +258,76 @@ void EliminateRun(const DeviceAlgebra<T>& algebra, const Eliminate<gpu, T>& job,
       ApplyLuPanel(algebra, a, first, width, pivot_rows);
     }
   }
-  ForEach<Block>(algebra.device, algebra.count, [=] __device__(Block team, Index item) {
-    TeamArena<T> arena(blocked.test_memory.Item(item).data);
-    const bool regular = blocked.is_regular[item] &&
-                         !blocked.whole.Item(item).IsSingular(team, job, first_item + item, arena);
-    team.Sync();  // All have read the flag.
-    if (regular || team.rank() != 0) return;
-    blocked.is_regular[item] = false;
-    blocked.singular.Report(first_item + item);
-  });
-  ForEachElement(
-      algebra.device, algebra.count, a.rows, a.cols, [=] __device__(Index item, Index i, Index j) {
-        blocked.whole.Item(item).Deliver(job, first_item + item, i, j, blocked.is_regular[item]);
-      });
+}
+
+// cuSOLVER factorises, and an inverse is then the solution for the identity.
+template <class T>
+struct OneByOne : Eliminated<T> {
+  OneByOne(RunArena& arena, Index solver_work, Index n, bool check)
+      : Eliminated<T>(arena, n, check),
+        solver(arena.shared(), solver_work),
+        lu(arena.TakeMatrix<T>(n, n).Transposed()),
+        swaps(arena.Take<int>(n)) {}
+
+  Solver<T> solver;
+  Matrix<T> lu;
+  int* swaps;
+};
+
+// Follows row i back through LAPACK's swaps. Whatever a NaN has made of those, it stays a row.
+__device__ Index RowBeforeSwaps(const int* swaps, Index rows, Index i) {
+  for (Index k = i; k >= 0; --k) {
+    const Index other = swaps[k] - 1;
+    if (other > k && other < rows) i = i == k ? other : i == other ? k : i;
+  }
+  return i;
 }
 
 template <class T>
-Index EliminateInBlocks(const Eliminate<gpu, T>& job, const Device& device) {
+void EliminateRun(const DeviceAlgebra<T>& algebra, const Eliminate<gpu, T>& job, Index first_item,
+                  const OneByOne<T>& run) {
+  const Matrix<T> lu = run.lu;
+  const Index n = lu.rows;
+  const bool inverts = job.inverts;
+  algebra.Copy(AsMatrix(job.a, first_item), lu);
+  for (Index item = 0; item < algebra.count; ++item) {
+    run.solver.FactoriseLu(algebra.device, lu.Item(item), run.swaps + item * n, run.failed + item);
+  }
+  ForEach<Thread>(algebra.device, algebra.count * n, [=] __device__(Thread, Index i) {
+    run.whole.row_order[i] = static_cast<T>(RowBeforeSwaps(run.swaps + i / n * n, n, i % n));
+  });
+  ForEachElement(algebra.device, algebra.count, n, n, [=] __device__(Index item, Index i, Index j) {
+    run.whole.a.Item(item)(i, j) = inverts ? i == j : lu.Item(item)(i, j);
+  });
+  if (!inverts) return;
+  algebra.Solve(lu, Triangle::UnitLower(), run.whole.a);
+  algebra.Solve(lu, Triangle::Upper(), run.whole.a);
+}
+
+// layout(run_arena) gives either algorithm's scratch memory.
+template <class T, class Layout>
+Index EliminateInRuns(const Eliminate<gpu, T>& job, const Device& device, const Layout& layout) {
+  const auto eliminate = [&](const auto& algebra, Index first, const auto& run) {
+    if (first == 0) run.singular.Reset(device);
+    EliminateRun(algebra, job, first, run);
+    JudgeAndDeliver(algebra, job, first, run);
+  };
+  return InRuns<T>(device, job.a.size(0), layout, eliminate).singular.Read(device);
+}
+
+template <class T>
+Index EliminateLarge(const Eliminate<gpu, T>& job, const Device& device) {
   const Index n = job.a.size(1);
+  // Without rcond only an exact zero shows a singular matrix, and in cuSOLVER equal rows need not
+  // leave one.
+  if (job.rcond > 0 && SuitsSolver(job.a.size(0), n, n)) {
+    const Index work = Solver<T>::WorkForLu(device, n);
+    return EliminateInRuns(job, device,
+                           [&](RunArena& arena) { return OneByOne<T>(arena, work, n, job.check); });
+  }
   const Panels panels(device, n, n, sizeof(T));
-  const Blocked<T> used = InRuns<T>(
-      device, job.a.size(0),
-      [&](RunArena& arena) { return Blocked<T>(arena, panels, n, job.check); },
-      [&](const auto& algebra, Index first, const Blocked<T>& blocked) {
-        if (first == 0) blocked.singular.Reset(device);
-        EliminateRun(algebra, job, first, blocked);
-      });
-  return used.singular.Read(device);
+  return EliminateInRuns(job, device,
+                         [&](RunArena& arena) { return Blocked<T>(arena, panels, n, job.check); });
 }
 
 template <class T>
@@ -257,7 +335,7 @@ void Run(const Eliminate<gpu, T>& job, const Device& device) {
   *job.first_singular = kNoIndex;
   if (ElementCount(job.a) == 0) return;
   *job.first_singular = IsTooLargeForTeams(job.a.size(1), job.a.size(2))
-                            ? EliminateInBlocks(job, device)
+                            ? EliminateLarge(job, device)
                             : EliminateInTeams(job, device);
 }
 

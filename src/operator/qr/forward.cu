@@ -3,6 +3,7 @@
 #include "kernel/cuda/batch.h"
 #include "kernel/cuda/blocked.h"
 #include "kernel/cuda/rows.h"
+#include "kernel/cuda/solver.h"
 #include "operator/qr/qr.h"
 
 namespace mxop::cuda {
@@ -160,6 +161,36 @@ void FactoriseInTeams(const QrForward<gpu, T>& job, const Device& device) {
   });
 }
 
+// The first and the last step for large matrices.
+template <class T>
+void LoadColumns(const DeviceAlgebra<T>& algebra, const QrForward<gpu, T>& job, Index first_item,
+                 const Householder<T>& work) {
+  const Index n = work.columns.rows;
+  algebra.Copy(job.A(first_item).Transposed(), work.columns);
+  const auto normalise = [=] __device__(auto team, Index j) {
+    work.Item(j / n).NormaliseColumn(team, j % n);
+  };
+  if (work.columns.cols > kLongestSum<Warp>) {
+    ForEach<Block>(algebra.device, algebra.count * n, normalise);
+  } else {
+    ForEach<Warp>(algebra.device, algebra.count * n, normalise);
+  }
+}
+
+template <class T>
+void PutR(const DeviceAlgebra<T>& algebra, const QrForward<gpu, T>& job, Index first_item,
+          const Householder<T>& work) {
+  if (!job.r.wanted()) return;
+  const Matrix<T> r = AsMatrix(job.r.tensor, first_item);
+  const auto update = Update<T>::AddIf(job.r.adds());
+  const bool positive = job.positive;
+  ForEachElement(algebra.device, algebra.count, r.rows, r.cols,
+                 [=] __device__(Index item, Index i, Index j) {
+                   T& element = r.Item(item)(i, j);
+                   element = update.Apply(work.Item(item).R(positive, i, j), element);
+                 });
+}
+
 // One block finds a panel's reflectors, the rows of V. Together they make I - V^T T V, as in
 // householder_cpu.h, which cuBLAS applies to all other columns.
 template <class T>
@@ -240,27 +271,11 @@ template <class T>
 void FactoriseRun(const DeviceAlgebra<T>& algebra, const QrForward<gpu, T>& job, Index first_item,
                   const Blocked<T>& blocked) {
   const Householder<T> work = blocked.work;
-  const Index n = work.columns.rows, width = blocked.panels.width;
+  const Index width = blocked.panels.width;
   const bool positive = job.positive;
-  algebra.Copy(job.A(first_item).Transposed(), work.columns);
-  const auto normalise = [=] __device__(auto team, Index j) {
-    work.Item(j / n).NormaliseColumn(team, j % n);
-  };
-  if (work.columns.cols > kLongestSum<Warp>) {
-    ForEach<Block>(algebra.device, algebra.count * n, normalise);
-  } else {
-    ForEach<Warp>(algebra.device, algebra.count * n, normalise);
-  }
+  LoadColumns(algebra, job, first_item, work);
   for (Index first = 0; first < work.steps; first += width) FactorisePanel(algebra, blocked, first);
-  if (job.r.wanted()) {
-    const Matrix<T> r = AsMatrix(job.r.tensor, first_item);
-    const auto update = Update<T>::AddIf(job.r.adds());
-    ForEachElement(algebra.device, algebra.count, r.rows, r.cols,
-                   [=] __device__(Index item, Index i, Index j) {
-                     T& element = r.Item(item)(i, j);
-                     element = update.Apply(work.Item(item).R(positive, i, j), element);
-                   });
-  }
+  PutR(algebra, job, first_item, work);
   if (!job.q.wanted()) return;
   ForEachElement(algebra.device, algebra.count, work.q_columns.rows, work.q_columns.cols,
                  [=] __device__(Index item, Index j, Index i) {
@@ -273,18 +288,102 @@ void FactoriseRun(const DeviceAlgebra<T>& algebra, const QrForward<gpu, T>& job,
                Update<T>::AddIf(job.q.adds()));
 }
 
+// cuSOLVER finds the reflectors of the same scaled columns, and forms Q.
+template <class T>
+struct OneByOne {
+  OneByOne(RunArena& arena, Index solver_work, Index m, Index n, Index q_cols)
+      : solver(arena.shared(), solver_work),
+        work(arena, m, n, q_cols),
+        not_finite(arena.Take<int>(n)),
+        spoiled_from(arena.Take<unsigned long long>(1)) {}
+
+  __device__ bool IsSpoiled(Index item, Index step) const {
+    return static_cast<unsigned long long>(step) >= spoiled_from[item];
+  }
+
+  Solver<T> solver;
+  Householder<T> work;
+  int* not_finite;                   // For each column.
+  unsigned long long* spoiled_from;  // The first such column, or all ones.
+};
+
+template <class T>
+void FindNotFinite(const DeviceAlgebra<T>& algebra, const OneByOne<T>& scratch) {
+  const Matrix<T> columns = scratch.work.columns;
+  SetBytes(algebra.device, scratch.not_finite, algebra.count * columns.rows, 0);
+  SetBytes(algebra.device, scratch.spoiled_from, algebra.count, 0xff);
+  ForEachElement(algebra.device, algebra.count, columns.rows, columns.cols,
+                 [=] __device__(Index item, Index j, Index i) {
+                   if (std::isfinite(columns.Item(item)(j, i))) return;
+                   atomicMax(scratch.not_finite + item * columns.rows + j, 1);
+                   atomicMin(scratch.spoiled_from + item, j);
+                 });
+}
+
+// A column that is not finite spoils its own column of R, and all that its reflector touches.
+template <class T>
+void FactoriseRun(const DeviceAlgebra<T>& algebra, const QrForward<gpu, T>& job, Index first_item,
+                  const OneByOne<T>& scratch) {
+  const Device& device = algebra.device;
+  const Householder<T> work = scratch.work;
+  const Index n = work.columns.rows;
+  LoadColumns(algebra, job, first_item, work);
+  FindNotFinite(algebra, scratch);
+  for (Index item = 0; item < algebra.count; ++item) {
+    scratch.solver.FactoriseQr(device, work.columns.Item(item).Transposed(),
+                               work.tau + item * work.steps);
+  }
+  ForEachElement(device, algebra.count, n, work.steps,
+                 [=] __device__(Index item, Index j, Index i) {
+                   if (i <= j && (scratch.not_finite[item * n + j] || scratch.IsSpoiled(item, i)))
+                     work.columns.Item(item)(j, i) = NAN;
+                 });
+  PutR(algebra, job, first_item, work);
+  if (!job.q.wanted()) return;
+  ForEachElement(device, algebra.count, work.q_columns.rows, work.q_columns.cols,
+                 [=] __device__(Index item, Index j, Index i) {
+                   work.q_columns.Item(item)(j, i) =
+                       j < work.steps ? work.columns.Item(item)(j, i) : 0;
+                 });
+  for (Index item = 0; item < algebra.count; ++item) {
+    scratch.solver.FormQ(device, work.q_columns.Item(item).Transposed(), work.steps,
+                         work.tau + item * work.steps);
+  }
+  const Matrix<T> q = AsMatrix(job.q.tensor, first_item);
+  const auto update = Update<T>::AddIf(job.q.adds());
+  const bool positive = job.positive;
+  ForEachElement(
+      device, algebra.count, q.rows, q.cols, [=] __device__(Index item, Index i, Index j) {
+        const Householder<T> own = work.Item(item);
+        const T value =
+            scratch.IsSpoiled(item, j) ? T{NAN} : own.q_columns(j, i) * own.Sign(positive, j);
+        q.Item(item)(i, j) = update.Apply(value, q.Item(item)(i, j));
+      });
+}
+
 template <class T>
 void Run(const QrForward<gpu, T>& job, const Device& device) {
   const Index matrices = job.a.size(0), m = job.m(), n = job.n(), q_cols = job.q.tensor.size(2);
   if (matrices == 0 || m == 0) return;
   // A complete Q may be larger than A.
   if (!IsTooLargeForTeams(m, std::max(n, q_cols))) return FactoriseInTeams(job, device);
+  const auto factorise = [&](const auto& algebra, Index first, const auto& scratch) {
+    FactoriseRun(algebra, job, first, scratch);
+  };
+  if (n > 0 && SuitsSolver(matrices, m, std::max(n, q_cols))) {
+    const Index work = Solver<T>::WorkForQr(device, m, n, q_cols);
+    // orgqr's grows with the rows, and may be many times as large as a thin matrix.
+    if (work * Index{sizeof(T)} <= MostScratchBytes()) {
+      InRuns<T>(
+          device, matrices, [&](RunArena& arena) { return OneByOne<T>(arena, work, m, n, q_cols); },
+          factorise);
+      return;
+    }
+  }
   const Panels panels(device, m, std::min(m, n), sizeof(T));
   InRuns<T>(
       device, matrices, [&](RunArena& arena) { return Blocked<T>(arena, panels, m, n, q_cols); },
-      [&](const auto& algebra, Index first, const Blocked<T>& blocked) {
-        FactoriseRun(algebra, job, first, blocked);
-      });
+      factorise);
 }
 
 }  // namespace

@@ -51,6 +51,8 @@ enum class Event {
   kCopy,
   kWait,
   kHandle,
+  kFactorisation,
+  kSolverHandle,
   kKinds
 };
 
