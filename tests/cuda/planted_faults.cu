@@ -1,6 +1,7 @@
 // Kernels with one fault each, for test_emulator.py. `planted_faults NAME` runs the faulty kernel,
 // and `planted_faults NAME fixed` the same kernel with its fault mended.
 #include <cublas_v2.h>
+#include <cusolverDn.h>
 
 #include <cstdio>
 #include <map>
@@ -180,6 +181,23 @@ void ProductOfHostMemory(bool fixed) {
   MultiplyOne(own.handle, fixed ? own.memory : &on_host, own.memory + 1);
 }
 
+// The QR of a 2 x 1 matrix, through a handle that may be another GPU's or lack its stream.
+void FactoriseOne(int handles_device, bool sets_stream, int missing_work) {
+  cusolverDnHandle_t handle = nullptr;
+  Check(cudaSetDevice(handles_device), "selecting the device");
+  cusolverDnCreate(&handle);
+  const Worker own(0);
+  if (sets_stream) cusolverDnSetStream(handle, StreamOf(own.device));
+  int size = 0;
+  cusolverDnSgeqrf_bufferSize(handle, 2, 1, own.memory, 2, &size);
+  void* memory = nullptr;
+  Check(cudaMalloc(&memory, (size + 2) * sizeof(float)), "allocating");
+  float* const tau = static_cast<float*>(memory) + 1;
+  const auto status = cusolverDnSgeqrf(handle, 2, 1, own.memory, 2, tau, tau + 1,
+                                       size - missing_work, static_cast<int*>(memory));
+  Require(status == CUSOLVER_STATUS_SUCCESS, "cuSOLVER status ", status);
+}
+
 const std::map<std::string, void (*)(bool)> kFaults = {
     {"global_overflow", GlobalOverflow},
     {"shared_overflow", SharedOverflow},
@@ -201,6 +219,9 @@ const std::map<std::string, void (*)(bool)> kFaults = {
     {"other_devices_handle", OtherDevicesHandle},
     {"handle_without_stream", HandleWithoutStream},
     {"product_of_host_memory", ProductOfHostMemory},
+    {"other_devices_solver", [](bool fixed) { FactoriseOne(fixed ? 0 : 1, true, 0); }},
+    {"solver_without_stream", [](bool fixed) { FactoriseOne(0, fixed, 0); }},
+    {"short_solver_workspace", [](bool fixed) { FactoriseOne(0, true, fixed ? 0 : 1); }},
 };
 
 }  // namespace

@@ -38,7 +38,7 @@ def test_each_kind_of_call_is_counted():
 
 
 def calls(counts):
-    return counts["launches"] + counts["products"]
+    return counts["launches"] + counts["products"] + counts["factorisations"]
 
 
 def count_loss(batch, classes=85_742, function=mxop_ext.margin_softmax_loss, **options):
@@ -79,7 +79,7 @@ def count_factorisation(name, batch, n, **options):
     return count_step(functools.partial(getattr(mxop_ext, name), **options), *shapes)
 
 
-@pytest.mark.parametrize("n", [4, 200])
+@pytest.mark.parametrize("n", [4, 200, 2304])  # In teams, in blocks, and in cuSOLVER.
 @pytest.mark.parametrize("check", [True, False])
 @pytest.mark.parametrize("name", FACTORISATIONS)
 def test_a_factorisation_waits_only_to_check(name, check, n):
@@ -90,6 +90,37 @@ def test_a_factorisation_waits_only_to_check(name, check, n):
 def test_calls_for_large_matrices_do_not_grow_with_the_batch(name):
     few, many = (calls(count_factorisation(name, batch, 512)) for batch in (2, 64))
     assert few == many <= 400
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "factorisations"),
+    [
+        ("qr", (512, 1024), {}, 2),
+        ("qr", (4, 4096, 128), {}, 8),
+        ("qr", (5, 4096, 128), {}, 0),
+        ("qr", (4096, 128), {"mode": "r"}, 2),  # The gradient needs Q.
+        ("qr", (255, 5000), {}, 0),
+        ("qr", (4096, 2), {}, 0),  # One team takes it.
+        ("qr", (2**23, 2), {}, 2),
+        ("qr", (2**23 + 1, 2), {}, 0),
+        ("lstsq", (40, 5000), {}, 2),
+        ("inv", (256, 256), {}, 1),
+        ("inv", (256, 256), {"rcond": 0}, 0),
+        ("inv", (64, 128, 128), {}, 0),
+        ("solve", (2, 1024, 1024), {}, 2),
+        ("solve", (2, 1023, 1023), {}, 0),
+    ],
+    ids=str,
+)
+def test_only_a_few_large_matrices_go_to_cusolver(name, shape, options, factorisations):
+    shapes = [shape, (*shape[:-1], 3)][: FACTORISATIONS[name]]
+    counts = count_step(functools.partial(getattr(mxop_ext, name), **options), *shapes)
+    assert counts["factorisations"] == factorisations
+
+
+def test_cusolver_is_left_out_if_it_wants_too_much_memory(monkeypatch):
+    monkeypatch.setenv("MXOP_EMULATOR_SCRATCH_BYTES", "1000")
+    assert count_step(mxop_ext.qr, (4096, 8))["factorisations"] == 0
 
 
 @pytest.mark.parametrize("function", [mxop_ext.solve, mxop_ext.matmul])
@@ -104,7 +135,7 @@ def test_calls_with_a_shared_operand_do_not_grow_with_the_batch(shared, columns,
     assert count(20) == count(200)
 
 
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3), ids=str)
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)), ids=str)
 @pytest.mark.parametrize("shared", [0, 1])
 def test_a_shared_operands_gradient_takes_no_call_for_each_column(shared, flags):
     """Three products, and at most a copy of each operand for one of them."""

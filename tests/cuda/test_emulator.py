@@ -30,6 +30,9 @@ FAULTS = [
     ("other_devices_handle", ASAN, "the cuBLAS handle is not the current device's"),
     ("handle_without_stream", ASAN, "the stream is not one of the host's"),
     ("product_of_host_memory", ASAN, "the memory is not the current device's"),
+    ("other_devices_solver", ASAN, "the cuSOLVER handle is not the current device's"),
+    ("solver_without_stream", ASAN, "the stream is not one of the host's"),
+    ("short_solver_workspace", ASAN, "cuSOLVER status 3"),
 ]
 
 

@@ -16,9 +16,10 @@ import modes
 import mxop_ext
 from records import RECORDS
 
-# Statuses of CUDA's and of cuBLAS's.
+# Statuses of CUDA's, cuBLAS's and cuSOLVER's.
 OUT_OF_MEMORY, INSUFFICIENT_DRIVER, NO_KERNEL_IMAGE = 2, 35, 209
 BLAS_NOT_INITIALIZED, BLAS_ALLOC_FAILED = 1, 3
+SOLVER_ALLOC_FAILED, SOLVER_EXECUTION_FAILED, SOLVER_INTERNAL_ERROR = 2, 6, 7
 
 
 def twice(device):
@@ -34,6 +35,13 @@ def multiply_with_cublas(device):
     with controls.counting() as counts:
         assert (mxop_ext.matmul(ones, ones).asnumpy() == 64).all()
     assert counts["products"] == 1
+
+
+def factorise_with_cusolver(device):
+    with controls.counting() as counts:
+        q, _ = mxop_ext.qr(mx.nd.array(np.eye(1000, 10), device))
+        np.testing.assert_array_equal(q.asnumpy(), np.eye(1000, 10))
+    assert counts["factorisations"] == 2
 
 
 @contextlib.contextmanager
@@ -150,38 +158,60 @@ def test_a_build_for_another_gpu_or_driver_names_the_cure(event, status, cause):
         mxop_ext.inv(twice(GPUS[0])).wait_to_read()
 
 
-def test_a_cublas_that_cannot_start_is_explained():
+def test_a_library_that_cannot_start_is_explained():
     """In a process of its own, which has no handle yet."""
     result = python(f"""
 import controls, mxnet as mx, mxop_ext, numpy
-ones = mx.nd.array(numpy.ones((64, 64)), mx.gpu(1))
-for status in ({BLAS_ALLOC_FAILED}, {BLAS_NOT_INITIALIZED}, 0):
-    controls.fail_next("handles", status)
+def attempt(event, status, function, shape):
+    controls.fail_next(event, status)
     try:
-        print(mxop_ext.matmul(ones, ones).asnumpy().max())
+        print(abs(function(mx.nd.array(numpy.ones(shape), mx.gpu(1))).asnumpy()).max())
     except mx.MXNetError as error:
         print(str(error).splitlines()[-1])
+for status in ({BLAS_ALLOC_FAILED}, {BLAS_NOT_INITIALIZED}, 0):
+    attempt("handles", status, lambda a: mxop_ext.matmul(a, a), (64, 64))
+for status in ({SOLVER_ALLOC_FAILED}, 0):
+    attempt("solver_handles", status, lambda a: mxop_ext.qr(a)[1][0, 0], (1024, 10))
 """)
     assert result.returncode == 0, result.stderr
-    no_memory, not_initialized, value = result.stdout.splitlines()
+    no_memory, not_initialized, product, no_solver, length = result.stdout.splitlines()
     for message in (no_memory, not_initialized):
         assert "mxop_matmul: cuBLAS failed while starting: the GPU is out of memory" in message
         assert "empty_cache()" in message
     assert "If memory is free, this cuBLAS does not support the GPU" in not_initialized
-    assert value == "64.0"
+    assert "mxop_qr: cuSOLVER failed while starting: the GPU is out of memory" in no_solver
+    assert (product, length) == ("64.0", "32.0")
 
 
-def test_forks_do_not_add_cublas_handles():
+@pytest.mark.parametrize(
+    ("name", "status", "cause"),
+    [
+        ("qr", SOLVER_EXECUTION_FAILED, "its kernel did not run"),
+        ("inv", SOLVER_INTERNAL_ERROR, "it refused the call with status 7"),
+    ],
+)
+def test_a_failure_in_cusolver_is_reported(name, status, cause):
+    matrix = mx.nd.array(np.eye(256), GPUS[0])
+    controls.fail_next("factorisations", status)
+    message = f"mxop_{name}: cuSOLVER failed while factorising: {cause}"
+    with pytest.raises(mx.MXNetError, match=message):
+        modes.as_list(getattr(mxop_ext, name)(matrix))[0].wait_to_read()
+    factorise_with_cusolver(GPUS[0])
+
+
+def test_forks_do_not_add_handles():
     """MXNet ends its workers at each fork, such as a DataLoader's, and starts new ones."""
     workers = int(os.environ.get("MXNET_GPU_WORKER_NTHREADS", 2))
     for _ in range(workers + 2):
         for gpu in GPUS:
             multiply_with_cublas(gpu)
+            factorise_with_cusolver(gpu)
         if (child := os.fork()) == 0:
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     for gpu in GPUS:
         assert 1 <= controls.totals([gpu])["handles"] <= workers
+        assert 1 <= controls.totals([gpu])["solver_handles"] <= workers
 
 
 def test_the_default_build_says_how_to_get_cuda_kernels():

@@ -15,7 +15,7 @@ LIMIT = "MXOP_EMULATOR_SCRATCH_BYTES"
 
 
 def test_the_limit_is_2_gib(gpu):
-    """The R of one of these takes 2.2 MiB of scratch memory, and 1 MiB for the unwanted Q."""
+    """Each of these takes 3.2 MiB of scratch memory, so 640 fit."""
 
     def products(batch):
         with controls.only_counting() as counts:
@@ -51,7 +51,8 @@ def test_values_and_gradients_across_the_parts(record, case, limit, gpu, monkeyp
     monkeypatch.setenv(LIMIT, str(limit << 10))
     with controls.counting() as parts:
         checks.check(record, inputs, {}, requests=["add"] * len(inputs))
-    assert whole["products"] < parts["products"] <= 2 * whole["products"]
+    before, after = (counts["launches"] + counts["products"] for counts in (whole, parts))
+    assert before < after <= 2 * before
 
 
 @pytest.mark.parametrize("singular", [1, 2])

@@ -23,8 +23,8 @@ each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
 # In lanes and in blocks; tall and wide.
 SHAPES = [(9, 6, 4), (9, 4, 6), (2, 70, 50), (2, 50, 70)]
 each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
-# A GPU takes the last through its blocked algorithm, all matrices at once.
-each_batch = pytest.mark.parametrize("shape", [*SHAPES, (2, 1200, 8)], ids=str)
+# A GPU takes the last two one by one through cuSOLVER, and all at once through its own algorithm.
+each_batch = pytest.mark.parametrize("shape", [*SHAPES, (2, 4100, 3), (3, 1200, 8)], ids=str)
 
 
 def assert_factorises(a, **options):
@@ -229,7 +229,7 @@ def test_signs_of_permutations_with_negative_zeros(seed, shape, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("shape", [(9000, 5), (2, 2500, 16), (1400, 41)], ids=str)
+@pytest.mark.parametrize("shape", [(9000, 5), (2, 2500, 16), (1400, 41), (4, 2400, 9)], ids=str)
 def test_very_tall_matrix_has_lapacks_signs_at_any_rank_and_scale(seed, shape, dtype):
     rng = np.random.default_rng(seed)
     a = well_conditioned(rng, shape)

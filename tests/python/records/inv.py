@@ -29,7 +29,8 @@ RECORD = Record(
         example(2, 3, n=2),
         example(1003, n=7, large=True),
         example(5, n=50, large=True),
-        example(n=257, large=True),
+        example(n=255, large=True),
+        example(n=257, large=True),  # On a GPU, it goes to cuSOLVER.
         example(3, n=101, large=True),
     ],
     empty_examples=[example(n=0), example(0, n=3), example(2, n=0)],

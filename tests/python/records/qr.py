@@ -48,6 +48,13 @@ def example(*shape, large=False, **options):
     return Example(name, lambda rng: [well_conditioned(rng, shape)], options, large)
 
 
+def _triangular(rng):
+    """LAPACK leaves such columns alone, where a reflection would change their signs."""
+    return [
+        np.triu(rng.standard_normal((300, 40))) / 40 + np.eye(300, 40) * rng.choice([-1, 1], 40)
+    ]
+
+
 RECORD = Record(
     operator="mxop_qr",
     function_name="qr",
@@ -70,8 +77,12 @@ RECORD = Record(
         example(5, 83, 50, large=True, mode="r"),
         example(201, 333, large=True, positive=True),
         example(3, 140, 70, large=True),
+        example(4, 2400, 9, large=True),
+        # On a GPU, these go to cuSOLVER.
+        example(257, 270, large=True),
         example(1001, 70, large=True),
         example(3001, 12, large=True, positive=True),
+        Example("triangular", _triangular, large=True),
     ],
     empty_examples=[
         example(0, 0),

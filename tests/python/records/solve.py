@@ -122,6 +122,8 @@ LSTSQ = Record(
         BadCall([ones(3, 2), ones(2)], {}, "b must have shape (m,) = (3,), got (2,)"),
         BadCall([ones(3, 2), ones(3)], {}, "a must have independent columns, but the matrix is"),
         BadCall([ones(2, 3), ones(2)], {}, "a must have independent rows, but the matrix is"),
+        # On a GPU, cuSOLVER's sums of equal terms must not hide that.
+        BadCall([ones(5000, 2) * np.float32([1, 0.1]), ones(5000)], {}, "a must have independent"),
     ],
     second_order=True,
 )
