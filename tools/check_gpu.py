@@ -52,7 +52,7 @@ def _run_compute_sanitizer(library: Path, nvcc: str) -> bool:
     if program is None:
         print("FAILED: compute-sanitizer is neither beside nvcc nor on the PATH")
         return False
-    # Only memcheck looks into cuBLAS's kernels too. The option's name depends on the version.
+    # Only memcheck looks into NVIDIA's kernels too. The option's name depends on the version.
     usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
     only_ours = ["--kernel-name" if "--kernel-name" in usage else "--kernel-regex", "kns=TeamLoop"]
     results = []
@@ -116,7 +116,7 @@ def _library(args: argparse.Namespace) -> Path:
 
 
 def _import_torch() -> bool:
-    """Whichever comes first chooses the cuBLAS of both, and PyTorch may fail with another's."""
+    """Whichever comes first chooses NVIDIA's libraries for both. PyTorch may fail with others."""
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     try:
         importlib.import_module("torch")

@@ -47,7 +47,7 @@ def _build(folder: Path, headers: Path, **settings: str | Path) -> Path:
 
 
 def _cublas_of_wheels(nvcc: str) -> Path | None:
-    """PyTorch loads this one, so a library that runs beside it should be built for it."""
+    """PyTorch loads this one, and the cuSOLVER beside it, so ours should be built for them."""
     version = re.search(r"release (\d+)", subprocess.check_output([nvcc, "--version"], text=True))
     assert version
     pattern = f"*/lib/libcublas.so.{version[1]}"

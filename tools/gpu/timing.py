@@ -33,6 +33,9 @@ CASES = [
     Case("qr", (64, 512, 512)),
     Case("inv", (64, 512, 512)),
     Case("solve", (64, 512, 512), right=(64, 512, 16)),
+    # The most matrices that go to cuSOLVER, and one more. Their times show if the switch is right.
+    *(Case("qr", (batch, 4096, 128)) for batch in (4, 5)),
+    *(Case("inv", (batch, 1024, 1024)) for batch in (2, 3)),
     Case("arcface", (512, 512, 1_000_000)),
 ]
 
