@@ -153,7 +153,7 @@ def test_our_error_is_reported_and_not_left_in_the_runtime(event):
 )
 def test_a_build_for_another_gpu_or_driver_names_the_cure(event, status, cause):
     controls.fail_next(event, status)
-    cure = r"built with CUDA 11\.7\. Rebuild it .* driver 580.* V100 .*CMAKE_CUDA_ARCHITECTURES"
+    cure = r"built with CUDA 11\.7\. Rebuild it .* driver 580.* V100 .*CUDAARCHS"
     with pytest.raises(mx.MXNetError, match=f"{cause}.*{cure}"):
         mxop_ext.inv(twice(GPUS[0])).wait_to_read()
 

@@ -22,11 +22,11 @@
 namespace mxop::cuda {
 
 inline std::string HowToRebuild() {
-  return Text(". mxop_ext was built with CUDA ", CUDART_VERSION / 1000, ".",
-              CUDART_VERSION % 1000 / 10,
-              ". Rebuild it with the nvcc of your MXNet's CUDA version (CUDA 13 needs driver 580, "
-              "and has dropped the V100 and older GPUs), and with your GPU among "
-              "CMAKE_CUDA_ARCHITECTURES: see docs/gpu.md");
+  return Text(
+      ". mxop_ext was built with CUDA ", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
+      ". Rebuild it with `pip install .`, with CUDACXX set to the nvcc of your MXNet's CUDA "
+      "version (CUDA 13 needs driver 580, and has dropped the V100 and older GPUs), and "
+      "with your GPU among CUDAARCHS: see docs/install.md");
 }
 
 inline void Check(cudaError_t status, const char* action) {
