@@ -175,15 +175,17 @@ def test_the_classes_are_drawn_before_the_backbone_has_finished(monkeypatch):
 @pytest.mark.filterwarnings("ignore:register_op_hook")
 @pytest.mark.parametrize("flags", [{}, {"static_alloc": True, "static_shape": True}], ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_only_float32_is_fused(dtype, flags):
+@pytest.mark.parametrize("is_head", [True, False])
+def test_only_float32_is_fused(is_head, dtype, flags):
     """MXNet's fused kernels have float32 constants and roots."""
-    head, operators = gluon.MagFace(CLASSES, in_units=DIM, dtype=dtype), set()
-    head.initialize(ctx=GPUS[0])
-    head.hybridize(**flags)
-    head.register_op_hook(lambda _, operator, __: operators.add(operator.decode()))
+    block, operators = gluon.MagFace(CLASSES, in_units=DIM, dtype=dtype), set()
+    if not is_head:
+        block = nn.HybridLambda(lambda F, x, label: [F.sqrt(x * 0.1 + 0.1), label + 1])
+    block.initialize(ctx=GPUS[0])
+    block.hybridize(**flags)
+    block.register_op_hook(lambda _, operator, __: operators.add(operator.decode()))
     with mx.autograd.record():
-        loss = head(mx.nd.ones((2, DIM), GPUS[0], dtype), mx.nd.array([0, 1], GPUS[0]))
-    loss.backward()
+        block(mx.nd.ones((DIM, DIM), GPUS[0], dtype), mx.nd.zeros(DIM).copyto(GPUS[0]))
     mx.nd.waitall()
-    assert "mxop_margin_softmax_loss" in operators
+    assert operators
     assert ("_FusedOp" in operators) == (dtype == "float32")

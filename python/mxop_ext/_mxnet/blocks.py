@@ -9,6 +9,7 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet.gluon.block import _flatten
 
 # A block knows its children but not its parents, so those that trace it are noted as they do.
 _tracing: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("tracing", default=())
@@ -31,7 +32,8 @@ def build_without_fusing_float64(build: Any, block: mx.gluon.HybridBlock, *input
 
     It leaves alone a graph that it inlines.
     """
-    flags, types = block._flags, (param.dtype for param in block.collect_params().values())
+    arrays = (array for array in _flatten(inputs, "input")[0] if isinstance(array, mx.nd.NDArray))
+    flags, types = block._flags, [a.dtype for a in (*arrays, *block.collect_params().values())]
     if _has_cuda() and any(np.dtype(dtype) == np.float64 for dtype in types if dtype):
         inlined = {"static_alloc": False, "static_shape": False, "inline_limit": 2**31 - 1}
         block._flags = list({**dict(flags), **inlined}.items())
