@@ -15,6 +15,7 @@ from mxnet.gluon import nn
 import host_calls
 from gradient_helpers import scale_losses_of
 from mxop_ext import gluon, load_checkpoint, save_checkpoint, training
+from mxop_ext._mxnet.gradients import gradients_of
 from mxop_ext._mxnet.optimizer_state import OptimizerState
 from mxop_ext.gluon.centres import summaries
 
@@ -152,6 +153,20 @@ def test_a_sampled_step_under_amp_waits_three_times(precision):
         job.step()
     assert counts["waits"] == 3
     assert on_gpus["tensor_core_products"] == on_gpus["products"] > 0
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_sgd_updates_sixty_arrays_in_a_call(dtype):
+    params = [mx.gluon.Parameter(f"array{n}", shape=n + 1, dtype=dtype) for n in range(119)]
+    params.append(mx.gluon.Parameter("sampled", shape=(4, 2), grad_stype="row_sparse"))
+    for param in params:
+        param.initialize(mx.init.Zero(), GPUS[0])
+    trainer = gluon.Trainer(params, "sgd", {"momentum": 0.9, "multi_precision": True})
+    for _ in range(2):
+        gradients = [g._replace(is_new=True, is_summed=True) for g in gradients_of(params)]
+        with host_calls.counting() as counts:
+            trainer.run_optimizer(gradients, 1.0)
+    assert counts["operators"] == 2 + 1
 
 
 def test_the_classes_are_drawn_before_the_backbone_has_finished(monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -13,11 +14,14 @@ from . import updates
 from .amp import adjust_loss_scale, loss_scaler_of
 from .gradients import Gradient, gradients_of, require_written
 from .optimizers import MOVING, repeats_itself, require_suitable
-from .parameters import HeadParameter, device_of
+from .parameters import HeadParameter, device_of, has_sparse_gradient
 from .statistics import end_step
 
 #: Whether any gradient of some parameters is not finite, on any device or rank.
 OverflowTest = Callable[[Sequence[Any]], bool]
+# The most that MXNet's SGD takes in one call, where its default is 4. GPUs are idle from the norm
+# until Python has made these calls. On a CPU, the kernel's loop over all arrays would cost more.
+_ARRAYS_IN_A_GPU_UPDATE = 60
 
 
 def parameters_of(trainer: mx.gluon.Trainer) -> list[mx.gluon.Parameter]:
@@ -116,9 +120,11 @@ def _run_optimizer(trainer: mx.gluon.Trainer, gradients: Sequence[Gradient]) -> 
                 updates.update(trainer._updaters[place], indices[param], grad, weight)
             else:
                 # An optimiser may update all the arrays of one call in one kernel, on one device.
-                calls[place, context].append((indices[param], grad, weight))
+                # A sparse gradient would keep SGD from that.
+                apart = isinstance(optimizer, mx.optimizer.SGD) and has_sparse_gradient(param)
+                calls[place, context, apart].append((indices[param], grad, weight))
     moving = {name: value for name, value in vars(optimizer).items() if name in MOVING}
-    for (place, _), arguments in calls.items():
+    for (place, *_), arguments in calls.items():
         vars(optimizer).update(moving)
         trainer._updaters[place](*zip(*arguments))
     with mx.autograd.pause():
@@ -134,6 +140,13 @@ class TrainerBase(mx.gluon.Trainer):
     def _check_contexts(self) -> list[mx.Context]:
         copied = [param.list_ctx() for param in self._params if device_of(param) is None]
         return max(copied, key=len, default=[mx.current_context()])
+
+    def _init_optimizer(self, *arguments: Any) -> None:
+        super()._init_optimizer(*arguments)
+        on_gpus = all(context.device_type == "gpu" for context in self._contexts)
+        is_chosen = "MXNET_OPTIMIZER_AGGREGATION_SIZE" in os.environ
+        if on_gpus and type(self.optimizer) is mx.optimizer.SGD and not is_chosen:
+            self.optimizer.aggregate_num = _ARRAYS_IN_A_GPU_UPDATE
 
     def _init_kvstore(self) -> None:
         self._kv_initialized, self._update_on_kvstore = True, False

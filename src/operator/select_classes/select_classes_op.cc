@@ -50,7 +50,8 @@ const auto kForward = [](const UntypedCall& call, const Options& options) {
           "num_classes * sub_centers must be below 2^31, got ", options.num_classes, " * ",
           centres);
 
-  std::vector<Index> local(batch), positives;
+  std::vector<Index> local(batch);
+  Classes positives;
   for (Index n = 0; n < batch; ++n) {
     const bool ignored = labels[n] == static_cast<double>(options.ignore_label);
     if (!ignored && !IsClass(labels[n], options.total_classes)) {
@@ -64,9 +65,8 @@ const auto kForward = [](const UntypedCall& call, const Options& options) {
   positives.erase(std::unique(positives.begin(), positives.end()), positives.end());
   Require(static_cast<Index>(positives.size()) <= options.count, "count must cover the batch's ",
           positives.size(), " classes, got ", options.count);
-  const std::vector<Index> chosen =
-      ChooseClasses(positives, options.num_classes, options.count,
-                    *static_cast<const std::int64_t*>(call.in[kSeed].data));
+  const Classes chosen = ChooseClasses(positives, options.num_classes, options.count,
+                                       *static_cast<const std::int64_t*>(call.in[kSeed].data));
 
   const Result<cpu, 1, std::int32_t> rows = call.out[kRows], local_label = call.out[kLocalLabel];
   Index next = 0;
