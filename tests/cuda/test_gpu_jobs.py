@@ -4,6 +4,8 @@ MXNet's own kernels compute nothing on the stubs, so a step shows only that its 
 there. What is copied to a GPU and back has its values.
 """
 
+import os
+
 import controls
 import mxnet as mx
 import numpy as np
@@ -204,3 +206,15 @@ def test_only_float32_is_fused(is_head, dtype, flags):
     mx.nd.waitall()
     assert operators
     assert ("_FusedOp" in operators) == (dtype == "float32")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_only_a_float32_executor_is_fused(dtype):
+    graph, x = mx.sym.sqrt(mx.sym.var("x") * 0.1 + 0.1), mx.nd.ones(4, GPUS[0], dtype)
+    module = mx.mod.Module(graph, ["x"], None, context=GPUS[0])
+    module.bind([mx.io.DataDesc("x", (4,), dtype)], for_training=False)
+    simple = graph.simple_bind(GPUS[0], type_dict={"x": dtype}, x=(4,))
+    others = graph.bind(GPUS[0], [x]), simple.reshape(x=(2,)), *module._exec_group.execs
+    for executor in (simple, *others):
+        assert ("_FusedOp" in executor.debug_str()) == (dtype == "float32")
+    assert "MXNET_USE_FUSION" not in os.environ

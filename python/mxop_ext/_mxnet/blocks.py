@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import weakref
 from typing import Any
 
 import mxnet as mx
-import numpy as np
-from mxnet.gluon.block import _flatten
 
 # A block knows its children but not its parents, so those that trace it are noted as they do.
 _tracing: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("tracing", default=())
@@ -25,27 +22,6 @@ def trace(get_graph: Any, block: mx.gluon.HybridBlock, *inputs: Any) -> Any:
         return get_graph(block, *inputs)
     finally:
         _tracing.reset(token)
-
-
-def build_without_fusing_float64(build: Any, block: mx.gluon.HybridBlock, *inputs: Any) -> None:
-    """On a GPU, MXNet fuses elementwise operators into kernels with float32 constants and roots.
-
-    It leaves alone a graph that it inlines.
-    """
-    arrays = (array for array in _flatten(inputs, "input")[0] if isinstance(array, mx.nd.NDArray))
-    flags, types = block._flags, [a.dtype for a in (*arrays, *block.collect_params().values())]
-    if _has_cuda() and any(np.dtype(dtype) == np.float64 for dtype in types if dtype):
-        inlined = {"static_alloc": False, "static_shape": False, "inline_limit": 2**31 - 1}
-        block._flags = list({**dict(flags), **inlined}.items())
-    try:
-        build(block, *inputs)
-    finally:
-        block._flags = flags
-
-
-@functools.cache
-def _has_cuda() -> bool:
-    return mx.runtime.Features().is_enabled("CUDA")
 
 
 def note_use(block: mx.gluon.HybridBlock) -> None:

@@ -17,6 +17,7 @@ from . import (
     array_calls,
     autograd,
     blocks,
+    fusion,
     graph_calls,
     optimizers,
     parameter_files,
@@ -41,9 +42,12 @@ def apply(has_overflow: trainers.OverflowTest) -> None:
     _wrap(mx.autograd._RecordingStateScope, "__enter__", statistics.enter_scope)
     _wrap(mx.autograd._RecordingStateScope, "__exit__", statistics.leave_scope)
     _wrap(mx.executor.Executor, "forward", graph_calls.forward_checked)
+    _wrap(mx.executor.Executor, "reshape", fusion.bind_unfused)
+    _wrap(mx.sym.Symbol, "bind", fusion.bind_unfused)
+    _wrap(mx.sym.Symbol, "simple_bind", fusion.bind_unfused)
     _wrap(mx.optimizer.Adamax, "update", optimizers.update_without_nan)
     _wrap(gluon.HybridBlock, "_build_cache", graph_calls.build_checked)
-    _wrap(gluon.HybridBlock, "_build_cache", blocks.build_without_fusing_float64)
+    _wrap(gluon.HybridBlock, "_build_cache", fusion.build_unfused)
     _wrap(gluon.HybridBlock, "_get_graph", blocks.trace)
     _wrap(gluon.SymbolBlock, "__init__", statistics.import_graph)
     _wrap(gluon.Block, "save_parameters", parameter_files.save_block)
