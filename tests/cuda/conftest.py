@@ -4,6 +4,8 @@ import controls
 import mxnet as mx
 import pytest
 
+from mxop_ext._mxnet import value_errors
+
 # Otherwise AmSoftmax and LSoftmax multiply in TF32, as MXNet's own layers do.
 os.environ.setdefault("MXNET_CUDA_ALLOW_TENSOR_CORE", "0")
 
@@ -20,5 +22,6 @@ def gpu(request):
 
 @pytest.fixture(autouse=True)
 def _settled():
+    value_errors._qr_is_recorded.clear()  # What a step waits for must not depend on other tests.
     yield
     mx.nd.waitall()  # An error that a test left in the engine is that test's.
