@@ -41,8 +41,8 @@ class WholeCentres:
             )
         if not is_symbol:
             layout.check_batch(data, label)
-        if not is_symbol and weights is not None:  # A graph would broadcast.
-            check_sample_weight(layout.owner, weights, len(data), data.dtype)
+            if weights is not None:  # A graph would broadcast.
+                check_sample_weight(layout.owner, weights, len(data), data.dtype)
         return graph(data, label, weights)
 
     def logits(self, objective: Objective, data: Any) -> Any:

@@ -196,6 +196,5 @@ class WholeBatch:
     def _read_labels(self, parts: list[NDArray], ignore_label: int) -> np.ndarray[Any, Any]:
         values = read_joined([part.as_nd_ndarray() for part in parts])
         values = read_labels(self._owner, values, self._layout.num_classes, ignore_label)
-        return (
-            values.astype(np.int64) if self._layout.exchange.link else values
-        )  # Ranks may differ.
+        # The ranks' labels may differ in type.
+        return values.astype(np.int64) if self._layout.exchange.link else values
