@@ -1,4 +1,4 @@
-"""Follows docs/adding-an-operator.md in a scratch copy, and runs the contract suite on the result.
+"""Follows docs/dev/adding-an-operator.md in a scratch copy, and runs the contract suite on the result.
 
 It compiles the plugin once more, so CI does not run it.
 """
@@ -37,7 +37,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder) / "tree"
         shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "build", "output"))
-        _follow((ROOT / "docs/adding-an-operator.md").read_text(), tree)
+        _follow((ROOT / "docs/dev/adding-an-operator.md").read_text(), tree)
         paths = {"PYTHONPATH": f"{tree}/python", "MXOP_LIBRARY": f"{tree}/build/libmxop_ext.so"}
 
         def run(*command: str, **settings: str) -> None:

@@ -1,4 +1,4 @@
-"""Makes the training table of docs/sampled-gradient.md: each gradient on many synthetic people."""
+"""Makes the training table of docs/performance.md: each gradient on many synthetic people."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Checks the formulas of docs/sharding-costs.md against runs of the sharded head, on Linux.
+"""Checks the formulas of docs/devices.md against runs of the sharded head, on Linux.
 
     python tools/measure_shards.py [--classes 600000] [--dim 512] [--batch 192]
 

@@ -28,7 +28,8 @@ def export_onnx(
 
     The model has one input, ``data``, of float32 RGB levels from 0 to 255 in the shape
     (N, 3, H, W). Its one output, ``embedding``, is the backbone's as (N, D). InsightFace's
-    ``ArcFaceONNX`` gives it those levels as they are.
+    ``ArcFaceONNX`` gives it those levels as they are. InsightFace 2.1's ``get_model`` picks that
+    class for a square size from 112 on that is a multiple of 16, except 192.
 
     Args:
         backbone: A ``HybridBlock`` or ``SymbolBlock`` that takes such images. It may be on any

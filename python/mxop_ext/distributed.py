@@ -11,7 +11,7 @@ from mxnet.ndarray import NDArray
 
 from ._mpi.exchange import Exchange
 from ._mpi.link import DEFAULT_TIMEOUT
-from ._mxnet.gradients import gradients_of
+from ._mxnet.gradients import arrays_of_module, gradients_of
 from ._mxnet.parameters import OVER_RANKS, arrays_of, copies_of, ranks_of
 from .errors import RankError
 from .training import replicas
@@ -24,8 +24,8 @@ def sum_gradients(params: Any, comm: Any = None, *, timeout: float = DEFAULT_TIM
 
     Args:
         params: The parameters that every rank has a copy of, so not those of a sharded head. Those
-            with ``grad_req="null"`` are skipped. Or the gradients themselves, as NDArrays in a
-            dictionary or in lists, as a ``Module`` has them. Each context's copy is summed with
+            with ``grad_req="null"`` are skipped. Or a bound ``Module``, or the gradients
+            themselves as NDArrays in a dictionary or in lists. Each context's copy is summed with
             the other ranks' at its place, so a trainer or a store still adds up the contexts.
         comm: An mpi4py communicator, by default ``MPI.COMM_WORLD``.
         timeout: How many seconds to wait for another rank.
@@ -42,7 +42,7 @@ def sum_gradients(params: Any, comm: Any = None, *, timeout: float = DEFAULT_TIM
     """
     exchange = Exchange.over(comm, "sum_gradients", timeout)
     with exchange.together("sum_gradients"):
-        owners = _owners(exchange.caller, params)
+        owners = _owners(exchange.caller, arrays_of_module(params) or params)
     left = replicas.let_trainers_sum([param for _, param in owners if param is not None])
     if exchange.size == 1:
         return

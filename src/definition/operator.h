@@ -1,5 +1,5 @@
-// The builder with which each <name>_op.cc defines its operator. docs/adding-an-operator.md walks
-// through one.
+// The builder with which each <name>_op.cc defines its operator. docs/dev/adding-an-operator.md
+// walks through one.
 #pragma once
 
 #include <any>

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PATTERNS = ["*.md", "docs/*.md", "*.toml", "CMakeLists.txt", "cmake/*", "examples/*.py"]
+PATTERNS = ["*.md", "docs/**/*.md", "*.toml", "CMakeLists.txt", "cmake/*", "examples/*.py"]
 PATTERNS += ["python/**/*.py", "src/**/*.cc", "src/**/*.cu", "src/**/*.h"]
 CPU_WHEEL = re.compile(r"""[ '"]mxnet(?![-\w])""")
 

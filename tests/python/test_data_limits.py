@@ -1,4 +1,4 @@
-"""Files beyond the limits of docs/data.md are refused under a cap on memory, and photos are not."""
+"""Files beyond the stated limits are refused under a cap on memory, and photos are not."""
 
 import json
 import os

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 FOUND = pkgutil.walk_packages(mxop_ext.__path__, "mxop_ext.")
 NAMES = ["mxop_ext", *(module.name for module in FOUND if "libmxop_ext" not in module.name)]
 MODULES = [n for n in NAMES if ">>>" in Path(importlib.util.find_spec(n).origin).read_text()]
-ALL_PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+ALL_PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [page for page in ALL_PAGES if "```python" in page.read_text()]
 
 
@@ -51,7 +51,7 @@ def test_pages(page):
 @pytest.mark.usefixtures("_beside_a_data_set")
 def test_the_whole_training_job_resumes_to_the_same_model():
     """In processes of their own, since amp.init cannot be undone."""
-    page = (ROOT / "docs/production.md").read_text()
+    page = (ROOT / "docs/training.md").read_text()
     script = "".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL))
     for full, small in {
         '"resnet50_v2", 512, 8': '"mobilenet0.25", 8, 2',

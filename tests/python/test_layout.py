@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that ruff cannot check."""
+"""The rules of docs/dev/architecture.md that ruff cannot check."""
 
 import ast
 import importlib.util

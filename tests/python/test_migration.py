@@ -105,13 +105,19 @@ def _sphere(F, cosine):
     return (1 - 2 * (k % 2)) * F.cos(angle) - 2 * k
 
 
-# The start of a row of the page's table, the values of its names, and its target's cosine.
-GLUON_FACE = {
+def _straight(F, cosine):
+    return cosine + F.BlockGrad(_combined(1, 0.5, 0)(F, cosine) - cosine)
+
+
+_LINEAR = _arc(-math.cos(0.5), 0.5 * math.sin(0.5))
+# The start of a row of the page's tables, the values of its names, and its target's cosine.
+OTHER_HEADS = {
+    "CombinedMarginLoss(s, 1, m, 0)": ({"m": 0.5}, _straight),
+    "CombinedMarginLoss(s, 1, 0, m)": ({"m": 0.4}, _combined(1, 0, 0.4)),
+    "ArcFaceLoss(classes, width, degrees, s)": ({"degrees": math.degrees(0.5)}, _LINEAR),
+    "CosFaceLoss(classes, width, m, s)": ({"m": 0.35}, _combined(1, 0, 0.35)),
     "ArcLoss(classes, m, s)": ({"m": 0.5}, _arc(0, 0)),
-    "ArcLoss(classes, m, s, easy_margin=False)": (
-        {"m": 0.5},
-        _arc(-math.cos(0.5), 0.5 * math.sin(0.5)),
-    ),
+    "ArcLoss(classes, m, s, easy_margin=False)": ({"m": 0.5}, _LINEAR),
     "CosLoss(classes, m, s)": ({"m": 0.35}, _combined(1, 0, 0.35)),
     "COCOLoss(classes, embedding_size, alpha)": ({"alpha": SCALE}, _combined(1, 0, 0)),
     "SVXSoftmax(classes, s, 1, m1, m2, m3)": (
@@ -122,15 +128,18 @@ GLUON_FACE = {
 }
 
 
-@pytest.mark.parametrize("theirs", GLUON_FACE)
-def test_table_for_gluon_face(theirs):
-    names, target = GLUON_FACE[theirs]
-    (ours,) = re.findall(rf"^\| `{re.escape(theirs)}`[^|]*\| `(.*?)`", PAGE, re.MULTILINE)
-    head = eval(ours, {**vars(mxop_ext.gluon), "classes": CLASSES, "s": SCALE, **names})
+@pytest.mark.parametrize("theirs", OTHER_HEADS)
+def test_tables_of_other_heads(theirs):
+    names, target = OTHER_HEADS[theirs]
+    (ours,) = re.findall(rf"^\| `{re.escape(theirs)}`.*?\| `(.*?)`", PAGE, re.MULTILINE)
+    head = eval(ours, {**vars(mxop_ext.gluon), "math": math, "classes": CLASSES, "s": SCALE, **names})
     data, weight, label = map(mx.nd.array, _batch())
     head.initialize(mx.init.Constant(weight))
+    data.attach_grad()
     with mx.autograd.record():
         loss = head(data, label)
-    logits = _logits(mx.nd, data, weight, label, target)
-    expected = mx.gluon.loss.SoftmaxCrossEntropyLoss()(logits, label)
+        logits = _logits(mx.nd, data, weight, label, target)
+        expected = mx.gluon.loss.SoftmaxCrossEntropyLoss()(logits, label)
     assert_close(loss.asnumpy(), expected.asnumpy(), EPSILONS)
+    got, wanted = (mx.autograd.grad(one, [data])[0].asnumpy() for one in (loss, expected))
+    assert_close(got, wanted, EPSILONS)

@@ -106,7 +106,7 @@ def main() -> None:
         rows = _run_sweep(arena, cases, args.rounds)
         sections = {"sweep": report.sweep_table(rows)}
         if publishes:
-            report.draw_sweep(rows, _DOCS / "sweep.png")
+            report.draw_sweep(rows, _DOCS / "images/sweep.png")
     elif args.part == "shapes":
         sections = {"shapes": report.shapes_table(_run_sweep(arena, cases, args.rounds))}
     elif args.part == "linear-algebra":
@@ -119,10 +119,9 @@ def main() -> None:
         sections = {
             "steps": report.steps_table([row for row in rows if row.case in jobs.STEPS]),
             "table": report.table(operators, machine),
-            "products": report.products_table(operators),
         }
         if publishes:
-            report.draw_ratios(rows, _DOCS / "benchmark.png")
+            report.draw_ratios(rows, _DOCS / "images/benchmark.png")
     for name, text in sections.items():
         print(f"\n{text}")
         if publishes:

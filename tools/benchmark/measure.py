@@ -23,16 +23,14 @@ from .jobs import ALONE, ESTIMATES, Case
 
 OURS = "mxop_ext"
 PLAIN = "mxop_ext plain"  # Without the case's variant.
-CHUNKED = "PyTorch chunked"
-BLAS = "BLAS"  # The loss's three products alone: a yardstick, and no peer.
 _GENERAL_PEERS = ("MXNet", "PyTorch", "PyTorch compiled", "JAX")
-PEERS = (*_GENERAL_PEERS, CHUNKED, "FAISS")
+PEERS = (*_GENERAL_PEERS, "FAISS")
 
 _PEERS_OF_JOB = {
     "train": _GENERAL_PEERS,
     "sgd": ("PyTorch",),
     "adam": ("PyTorch",),
-    "arcface": (*_GENERAL_PEERS, CHUNKED),
+    "arcface": _GENERAL_PEERS,
     "topk": (*_GENERAL_PEERS, "FAISS"),
     "am_softmax": ("MXNet",),  # A plain FullyConnected.
     "qr": ("PyTorch", "JAX"),
@@ -184,12 +182,11 @@ class Arena:
     def run(self, case: Case, rounds: int, seconds: float, without: str = "") -> Row:
         """Checks that all agree, and then gives each `rounds` turns of `seconds`."""
         peers = tuple(name for name in _peers_of(case) if name != without)
-        names = [OURS, PLAIN] if case.variant else [OURS]
-        names += [*peers, BLAS] if case.job == "arcface" and not case.variant else peers
+        names = [OURS, PLAIN, *peers] if case.variant else [OURS, *peers]
         if case.job == "train" and not case.variant:
             names += [f"{OURS} {variant}" for variant in ESTIMATES]
         prepared = {name: self._ask(name, "prepare", **asdict(case)) for name in names}
-        for name in set(peers) - {CHUNKED}:  # That one has no margin.
+        for name in peers:
             _require_agreement(case, name, prepared[OURS]["samples"], prepared[name]["samples"])
         timings = {name: Timing(**p) for name, p in prepared.items()}
         for turn in range(rounds):

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .jobs import ESTIMATES
-from .measure import BLAS, CHUNKED, OURS, PEERS, PLAIN, Machine, Row, Timing
+from .measure import OURS, PEERS, PLAIN, Machine, Row, Timing
 
 _CLIFF = 0.9
 _ERRORS = ["Error: loss", "data's gradient", "weight's gradient"]
@@ -25,7 +25,7 @@ def _milliseconds(timing: Timing | None) -> str:
 def _share_of_limit(row: Row, machine: Machine) -> str:
     flops = machine.float32_flops / (2 if row.case.dtype == "float64" else 1)
     seconds, limit = max(
-        (row.case.flops() / flops, "FMA"), (row.case.traffic() / machine.bandwidth, "bandwidth")
+        (row.case.flops() / flops, "arithmetic"), (row.case.traffic() / machine.bandwidth, "memory")
     )
     return f"{seconds / row.timings[OURS].median:.0%} {limit}"
 
@@ -105,27 +105,16 @@ def table(rows: list[Row], machine: Machine) -> str:
         return [row.case.title, *times, _bold(row.ratio()), share, memory]
 
     versions = sorted({timing.version for row in rows for timing in row.timings.values()})
-    columns = ["Case", *names, "Ratio", "Of the limit", "Extra MiB (best peer)"]
+    columns = ["Case", *names, "Ratio", "Share of peak speed", "Extra MiB (best peer)"]
     return f"{_table(columns, map(cells, rows))}\n\nPeers: {', '.join(versions)}."
-
-
-def products_table(rows: list[Row]) -> str:
-    """Returns the loss beside its bare products, and its memory beside the chunked peer's."""
-
-    def cells(row: Row) -> list[str]:
-        names = [name for name in (OURS, CHUNKED) if name in row.timings]
-        return [*_against(row, BLAS), " / ".join(str(_extra_memory(row, n)) for n in names)]
-
-    columns = ["Case", OURS, "Bare products", "Share of their speed", f"Extra MiB / {CHUNKED}'s"]
-    return _table(columns, (cells(row) for row in rows if BLAS in row.timings))
 
 
 def variants_table(rows: list[Row]) -> str:
     """Returns the times of the loss's options, and the errors of those that round."""
     peers = _peers_in(rows)
     times = _table(
-        ["Variant", OURS, "Plain", "Over plain", *peers, "Ratio", "Peak MiB"],
-        ([*_against(r, PLAIN), *_times(r, *peers), _bold(r.ratio()), _peaks(r)] for r in rows),
+        ["Variant", OURS, "Plain", "Speed-up", *peers, *["Ratio"] * bool(peers), "Peak MiB"],
+        ([*_against(r, PLAIN), *_times(r, *peers), *[_bold(r.ratio())] * bool(peers), _peaks(r)] for r in rows),
     )
     errors = (
         [f"{name}, {row.case.title}", *_errors(row, name)]
@@ -138,7 +127,7 @@ def variants_table(rows: list[Row]) -> str:
 
 def sampled_table(rows: list[Row]) -> str:
     """Returns each time beside its errors: of the loss alone, and then of whole steps."""
-    columns = [OURS, "Exact", "Over exact", *_ERRORS]
+    columns = [OURS, "Exact", "Speed-up", *_ERRORS]
     losses = (
         [*_against(r, PLAIN), *_errors(r), f"{_extra_memory(r)} / {_extra_memory(r, PLAIN)}"]
         for r in rows
@@ -223,7 +212,7 @@ def draw_sweep(rows: list[Row], path: Path) -> None:
 def describe(machine: Machine, isa: str) -> str:
     """Returns a sentence about the hardware."""
     return (
-        f"{machine.cpu}, {machine.threads} threads, {isa} kernels. Measured limits: "
+        f"{machine.cpu}, {machine.threads} threads, {isa} kernels. Peak speed: "
         f"{machine.float32_flops / 1e9:.0f} GFLOP/s in float32, {machine.bandwidth / 1e9:.0f} GB/s."
     )
 

@@ -22,13 +22,6 @@ def _arcface(x: Any, w: Any, y: Any) -> Any:
     return functional.cross_entropy(logits.scatter(1, y[:, None], with_margin), y, reduction="none")
 
 
-def _chunked(x: Any, w: Any, y: Any) -> Any:
-    """Without a margin, which it lacks. One sum and two chunks are its fastest settings."""
-    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=len(x) // 2)
-    rows = SCALE * functional.normalize(x), functional.normalize(w)
-    return functional.linear_cross_entropy(*rows, y, reduction="sum", options=options)
-
-
 def _topk(x: Any, w: Any) -> Any:
     # Dividing the products in place is faster than making a normalised copy of the centres.
     cosines = functional.linear(functional.normalize(x), w).div_(torch.linalg.vector_norm(w, dim=1))
@@ -157,8 +150,6 @@ def make_step(contender: str, case: Case, device: str = "cpu") -> Callable[[], l
         function = functools.partial(function, flags=case.flags)
     if contender == "PyTorch compiled":
         function = torch.compile(function, dynamic=False)
-    elif contender == "PyTorch chunked":
-        function, output_grads = _chunked, [torch.tensor(1.0)]
 
     def step() -> list[Any]:
         rounds = case.variant == "bfloat16"

@@ -68,6 +68,11 @@ def gradients_of(params: Iterable[mx.gluon.Parameter]) -> list[Gradient]:
     return found
 
 
+def arrays_of_module(module: Any) -> Any:
+    """Returns a bound ``Module``'s gradients, which it has no public name for, or else None."""
+    return getattr(getattr(module, "_exec_group", None), "grad_arrays", None)
+
+
 def require_written(gradients: Iterable[Gradient]) -> None:
     """Raises Gluon's error for a copy that has had no backward pass since the last step."""
     for param, written, *_ in gradients:

@@ -21,7 +21,25 @@ _REFUSAL_OF_A_BLOCK = b"CachedOp does not support higher order gradients"
 def patch_second_order() -> None:
     """Checks that MXNet's own operators have their second derivatives, which the import brings.
 
-    Give a block that is differentiated twice ``hybridize(inline_limit=10**6)``.
+    Give a block that is differentiated twice ``hybridize(inline_limit=10**6)``. These have one:
+
+    - ``+ - * / **``, negation, ``%`` by a number, maximum, minimum, where, clip, add_n, abs, sign,
+      square, reciprocal, roots, exponentials, logarithms, the trigonometric and hyperbolic
+      functions and their inverses, erf, smooth_l1, cast and AMP's casts;
+    - sum, mean, prod, max, min, norm, softmax, softmin and log_softmax;
+    - reshape, flatten, expand_dims, squeeze, transpose, swapaxes, broadcast_to, concat, stack,
+      split, tile, repeat, reverse, pad, depth_to_space, ``x[...]``, the slices, pick, take,
+      gather_nd and Embedding;
+    - dot, batch_dot, linalg.gemm2, Dense, and convolutions and transposed ones in 1 to 3
+      dimensions, with strides, dilation and groups;
+    - max, average, sum, global and adaptive pooling, nearest UpSampling, BilinearResize2D, Dropout;
+    - every Activation, LeakyReLU, PReLU, ELU, SELU, GELU, Swish and hard_sigmoid;
+    - BatchNorm, whose statistics move once in a step, InstanceNorm, LayerNorm, GroupNorm and
+      L2Normalization;
+    - in ``mx.np``, that arithmetic and those functions and reductions, var, std, cumsum, trace,
+      reshape, transpose, moveaxis, squeeze, broadcast_to, concatenate, the stacks, split, flip,
+      roll, rot90, indexing other than by a mask, dot, matmul, tensordot, and linalg.norm of vectors
+      or Frobenius's.
 
     Raises:
         MXNetError: If this is not MXNet 1.9, whose operators alone get a second derivative.

@@ -31,6 +31,10 @@ class FaceRecords(Faces):
     A damaged image gets one :class:`DataWarning`, and in its place comes a whole neighbour, of the
     same person if there is one.
 
+    The index's keys may be in any order and have gaps. It takes 16 bytes of memory for each record,
+    and ``labels`` 4 more. The size in ``property`` is not checked, since ``RecBuilder`` writes 112
+    unless it is told otherwise.
+
     Args:
         folder: It holds ``train.rec``, ``train.idx`` and perhaps ``property``.
         size: (height, width), or one number for both. Each image is cropped about its centre and

@@ -59,7 +59,11 @@ class Verification:
 
     @functools.cached_property
     def fold_accuracies(self) -> NDArray[np.float64]:
-        """For each tenth of the pairs in turn, its accuracy at the others' best threshold."""
+        """For each tenth of the pairs in turn, its accuracy at the others' best threshold.
+
+        The thresholds are InsightFace's: 0, 0.01 and so on, of the squared distance. If a tenth
+        would hold only one kind of pair, each gets its share of both instead.
+        """
         require_folds("Verification: same", self.same)
         folds = _folds(self.same)
         right = np.array([_right_answers(self.distances[fold], self.same[fold]) for fold in folds])

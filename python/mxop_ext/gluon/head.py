@@ -30,7 +30,15 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
 
     ``head(data, label, sample_weight=None)`` returns each sample's loss, of shape (N,), or the loss
     and the predicted class with ``return_pred``. ``sample_weight`` has shape (N,) or (N, 1), or
-    one element. The loss is float32, or float64 for float64 embeddings.
+    one element. A hybridized head must always get as many arguments as in its first call. The loss
+    is float32, or float64 for float64 embeddings and ``head.cast("float64")``. Otherwise the
+    embeddings, the weight and ``sample_weight`` may each be float32 or float16.
+
+    Running statistics are auxiliary states of an exported graph. Within a ``foreach`` loop they are
+    imported as ordinary parameters, which no optimiser may get. A head that is copied to several
+    contexts keeps them on each, and a split one takes them over the whole batch.
+
+    A subclass must not use the names ``margin``, ``scale`` and ``weights`` for anything of its own.
 
     Args:
         num_classes: The number of classes, on all devices and ranks together.
@@ -38,13 +46,25 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
         margin: A :class:`Margin`, whose terms come on top of the options m1, m2 and m3.
         sample_rate: Below 1, a training step uses the batch's own classes, and others drawn
             uniformly up to this share of each shard. The weight's gradient is then row-sparse.
+            With ``grad_req="add"`` it holds the rows of all steps since ``zero_grad``.
         devices: Contexts of this process over which the classes are split. One may be named twice.
             The arguments of a call and its results are then lists, with an array for each part of
-            the batch. :class:`Trainer` updates such a head.
+            the batch. :class:`Trainer` updates such a head. The lists may have any length, and a
+            single array gives a single result. With ``reduction``, the entries add up to the
+            result. The losses share one backward pass, which runs at the last one's ``backward``.
+            The parameters stay on their devices, whatever ``ctx`` they are initialized or loaded
+            with, and running statistics on the first.
         comm: An mpi4py communicator over whose ranks the classes are split. Every rank must make
             the head, call it with its own rows and run the backward pass, in the same order.
+            All name equally many ``devices``. A rank may have no rows under ``mx.np_shape()``;
+            otherwise give it one with ``ignore_label``. ``initialize`` reseeds MXNet's generator
+            from its next number, so that shards differ under one seed. Messages go over a duplicate
+            of the communicator, and need the thread level "multiple", mpi4py's default. The first
+            call sets a ``sys.excepthook`` that aborts all ranks.
         shard_sizes: The number of classes on each device of each rank. By default they differ by at
-            most one.
+            most one. Initializers and optimisers that look at a whole parameter, such as Xavier,
+            LAMB and LARS, see a shard. With "int8", each shard draws its share of
+            ``gradient_samples``, which adds noise if similar people have neighbouring classes.
         timeout: How many seconds to wait for another rank.
         dtype: The type of the weight.
         weight_initializer: By default, the one that is passed to ``initialize``.
@@ -145,6 +165,9 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
     def margin(self) -> Any:
         """The size of the margin. An assignment takes effect at the next call, of a parent too.
 
+        For this class it is the one of m1, m2 and m3 that is in use or was passed, by default m2,
+        and for a mix the array of all three. A symbol keeps the values that it was made with.
+
         Example:
             >>> head = mxop_ext.gluon.ArcFace(2, margin=0.0)
             >>> head.initialize()
@@ -209,7 +232,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             array: An MXNet or NumPy array of shape (classes * sub_centers, in_units) or (classes,
                 in_units). Fewer rows than ``num_classes`` may fit both, and must then have the
                 shape (classes, sub_centers, in_units) or (classes, 1, in_units). It is cast to the
-                weight's type.
+                weight's type. A NumPy memory map will do.
 
         Example:
             >>> head = mxop_ext.gluon.ArcFace(3)

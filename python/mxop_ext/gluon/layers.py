@@ -31,7 +31,8 @@ class OrthogonalDense(mx.gluon.HybridBlock):
         weight_initializer: It must give a matrix of full rank, as any random one does.
         bias_initializer: As in ``nn.Dense``.
         check: Whether the backward pass waits, to raise an error if the parameter has lost its full
-            rank. Otherwise its gradient is then NaN.
+            rank. Otherwise its gradient is then NaN. A square one is tested with ``rcond=0``, since
+            it may come near to singular by chance.
         **kwargs: ``prefix`` and ``params``, as for any block.
 
     Example:
@@ -92,7 +93,9 @@ class OrthogonalDense(mx.gluon.HybridBlock):
     def to_dense(self) -> mx.gluon.nn.Dense:
         """Returns a plain layer that computes the same, with a copy of the present values.
 
-        It needs no QR, so it is faster, loads without the plugin and exports to ONNX.
+        It needs no QR, so it is faster, loads without the plugin and exports to ONNX. In a
+        ``HybridSequential``, ``register_child(dense, "1")`` replaces the layer at that place. For
+        an attribute, ``del net.fc`` first, since Gluon refuses a block of another type.
 
         Example:
             >>> layer = mxop_ext.gluon.OrthogonalDense(2, in_units=5)

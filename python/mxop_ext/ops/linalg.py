@@ -24,7 +24,11 @@ def qr(
     """Returns ``(Q, R)`` with ``Q @ R == a``, as ``numpy.linalg.qr`` does, or R alone.
 
     The factorisation is valid at any rank and scale. It has a gradient for tall, square and wide
-    matrices whose first min(m, n) columns are independent.
+    matrices whose first min(m, n) columns are independent, so ``[[1, 2, 0], [0, 0, 1]]`` has none.
+    The second derivative may overflow for a very large or small R.
+
+    The signs are LAPACK's, and flip when a pivot passes through zero. At a pivot of -0.0, a few may
+    differ from LAPACK's in matrices of more than about 100 rows.
 
     Args:
         a: Matrices, of shape (..., m, n).
@@ -50,11 +54,16 @@ def inv(
 ) -> Array:
     """Returns the inverse of each matrix, computed with partial pivoting.
 
+    It does not rescale, so entries whose ratio exceeds the type's range can overflow. On a GPU,
+    a matrix's last digits can depend on the size of its batch. Above 96 x 96, and unless ``rcond``
+    is 0, one that holds an infinity or a NaN gives only NaN there.
+
     Args:
         a: Square matrices, of shape (..., n, n).
         rcond: A matrix is singular if its smallest singular value, in units that balance it, is
             below this. By default it is 4 times the epsilon of the type. 0 tests only for a zero
-            pivot.
+            pivot. The default finds at least 999 in 1,000 singular matrices, and passes Hilbert's
+            up to 5 x 5 in float32 and 11 x 11 in float64.
         check: Whether the call waits, and raises an error that names a singular matrix. Otherwise
             that matrix's inverse is NaN.
         name: The name of the symbol.
@@ -72,13 +81,15 @@ def solve(
 ) -> Array:
     """Returns the ``x`` with ``a @ x == b``, as ``numpy.linalg.solve`` does.
 
-    It leaves a smaller residual than a product with :func:`inv`.
+    It leaves a smaller residual than a product with :func:`inv`. Each matrix is factorised once,
+    for all of its right sides and for the backward pass. ``a`` and ``b`` have one type.
 
     Args:
         a: Square matrices, of shape (..., n, n).
         b: The right sides, of shape (..., n, k), with batch axes that broadcast. Or one vector.
         rcond: As in :func:`inv`.
-        check: Likewise. Without it, a singular matrix's solutions are NaN.
+        check: Likewise. Without it, a singular matrix's solutions are NaN, and so is the
+            gradient of a ``b`` that is broadcast to it.
         name: The name of the symbol.
 
     Example:
@@ -124,10 +135,13 @@ def matmul(
     """Returns the matrix product, as ``numpy.matmul`` does.
 
     Batch axes broadcast, an operand with one axis is a vector, and float32 with float64 gives
-    float64. Two vectors give a scalar, which has shape (1,) outside NumPy mode.
+    float64. Two vectors give a scalar, which has shape (1,) outside NumPy mode. Each gradient has
+    its operand's shape and type. An operand that the whole batch shares needs no reshaping: the
+    batch is folded into one product.
 
     Args:
-        a: The left operand. Beside an NDArray, either operand may be a NumPy constant.
+        a: The left operand. Beside an NDArray, either operand may be a NumPy constant. In a
+            hybridized block, make it a ``gluon.Constant``.
         b: The right operand.
         transa: Swaps the last two axes of ``a`` without a copy, unless it is a vector.
         transb: The same for ``b``.

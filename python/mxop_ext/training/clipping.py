@@ -33,7 +33,8 @@ def clip_global_norm(params: Any, max_norm: float) -> float:
 
     The norm is the one that a single process with the whole model and the whole batch would find.
     Sparse gradients stay sparse. Under AMP it is the norm without the loss scale, so there is no
-    need for ``amp.unscale``. If it is not finite, the gradients are left as they are.
+    need for ``amp.unscale``. If it is not finite, the gradients are left as they are, and it warns
+    unless the trainer will skip the step.
 
     If a weight is split over ranks, all of them must call it, after ``sum_gradients``. On several
     contexts it may come before or after ``trainer.allreduce_grads``.

@@ -32,6 +32,12 @@ class Trainer(TrainerBase):
 
     :meth:`step` sums the gradients of each parameter's copies, takes their joint norm, skips the
     step if that is not finite, clips it, and updates. There is one optimiser for all devices.
+    On a CPU, SGD and Adam update dense float32 centres with faster kernels, which have MXNet's
+    formulas and states.
+
+    The first step refuses ``Ftrl`` for class centres, ``AdaGrad`` with both ``wd`` and
+    ``sample_rate`` (set the centres' ``wd_mult`` to 0), ``GroupAdaGrad`` with ``wd`` or a parameter
+    that is no matrix, and ``DCASGD`` with ``momentum``. ``SGLD`` is refused with ``comm``.
 
     Args:
         params: A dictionary or a list of parameters.
@@ -42,7 +48,9 @@ class Trainer(TrainerBase):
         update_on_kvstore: It must not be true, since the store only sums.
         max_norm: The largest norm of the mean gradient. None clips nothing.
         comm: An mpi4py communicator, whose ranks each have a copy of all that is not split over
-            them. They start from rank 0's values. Every rank must make the trainer and its steps.
+            them. They start from rank 0's values. Every rank must make the trainer and its steps,
+            with the same batch size, learning rate and ``max_norm``. If only rank 0 loads values
+            after the trainer is made, the first step hands them to all in place of an update.
         timeout: How many seconds to wait for another rank of ``comm``.
 
     Attributes:
@@ -129,6 +137,9 @@ class Trainer(TrainerBase):
 
         If a gradient is not finite it warns, and leaves the parameters, the optimiser and the
         running statistics as they were before the step's forward pass, on all devices and ranks.
+        That covers the blocks that have run within the same ``autograd.record()`` as one of its
+        parameters, since the trainer was made. Give a statistic of your own
+        ``differentiable=False``. A value that was loaded or set in between stays.
 
         Args:
             batch_size: The number of samples on all devices and ranks, by which it divides.

@@ -90,7 +90,7 @@ def check_a_modules_arrays():
     module.set_params(*params)
     module.init_optimizer(optimizer_params={"learning_rate": 1, "rescale_grad": 0.5})
     module.forward_backward(mx.io.DataBatch([mx.nd.full((2, 3), RANK + 1)]))
-    sum_gradients(module._exec_group.grad_arrays)
+    sum_gradients(module)
     np.testing.assert_array_equal(module._exec_group.param_arrays[0][1].asnumpy(), 1)
     for grad in module._exec_group.grad_arrays[0]:
         np.testing.assert_array_equal(grad.asnumpy(), ALL_RANKS)

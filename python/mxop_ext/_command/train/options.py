@@ -109,12 +109,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", path, "DIR", "a subfolder for each person, or train.rec")
     add("--output", Path, "DIR", "for the checkpoint and the model", default=Path("output"))
     add("--pairs", path, "FILE", "to verify on; by default the .bin files in --data", nargs="+")
-    add("--hold-out", whole, "PEOPLE", "to verify on; by default a quarter if there are no pairs")
-    add("--size", arguments.size, "HxW", "of the images; by default the model's or the data's")
-    add("--max-damaged", whole, "N", "images that may be skipped")
+    about = (
+        "the last ones, to verify on with up to 5,000 images; by default a quarter if there are no "
+        "pairs, but at most 250 of data that stay on disk, and none that --start-from has seen"
+    )
+    add("--hold-out", whole, "PEOPLE", about)
+    about = "of the images; by default the model's, or the data's up to 512 pixels"
+    add("--size", arguments.size, "HxW", about)
+    about = "images that may be skipped; by default about 1%%, or any of those held in memory"
+    add("--max-damaged", whole, "N", about)
     add("--backbone", str, "MODEL", "an exported model, or a name such as resnet50_v2")
     add("--start-from", Path, "PATH", "a run, or a file with fc7_weight", default=None)
-    about = "train the head alone"
+    about = "train the head alone; the running statistics stay too"
     parser.add_argument("--freeze-backbone", action=argparse.BooleanOptionalAction, help=about)
     add("--head", str.lower, "NAME", "%(choices)s", choices=HEADS)
     add("--scale", arguments.positive, "S", "of the cosines; 64 suits thousands of people")
@@ -123,16 +129,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", count, "N", "of the whole run")
     add("--batch-size", count, "N", "images in each step of each process")
     add("--learning-rate", arguments.positive, "R", "after the warm-up")
-    add("--schedule", str.lower, "NAME", "%(choices)s", choices=SCHEDULES)
+    about = "%(choices)s; poly falls along a square, and step to a tenth after 50, 75 and 90%%"
+    add("--schedule", str.lower, "NAME", about, choices=SCHEDULES)
     add("--warmup", whole, "STEPS", "in which the rate rises; by default 2%% of all")
     add("--weight-decay", arguments.not_negative, "D", "of all parameters")
     add("--max-norm", arguments.not_negative, "N", "of the gradient; 0 clips nothing")
     add("--precision", str.lower, "NAME", "on GPUs: %(choices)s", choices=("mixed", "float32"))
     add("--seed", whole, "N", "fixes the initial weights and all draws")
-    add("--checkpoint-every", count, "STEPS", "between saves")
+    add("--checkpoint-every", count, "STEPS", "between saves; the last step saves too")
     add("--verify-every", count, "STEPS", "by default a tenth of all, and at most 2000")
     add("--gpus", arguments.gpus, "0,1", "by default the CPU", default=[])
-    add("--workers", whole, "N", "processes that read images; by default up to 16", default=None)
+    about = "processes that read images, or 0 for the main one; by default one a core, up to 16"
+    add("--workers", whole, "N", about, default=None)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--resume", action="store_true", default=False, help="go on with the run in --output")
     either("--overwrite", action="store_true", default=False, help="replace the run in --output")

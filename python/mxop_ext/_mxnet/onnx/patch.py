@@ -16,6 +16,10 @@ def patch_onnx() -> None:
     The exporter gains ``matmul``, ``batch_l2_norm_squared``, ``AmSoftmax`` and ``LSoftmax`` at
     inference, the heads' ``logits``, and more of MXNet's own operators and options. What it cannot
     translate rightly raises ``NotImplementedError``, with the operator's name.
+    ``mx.onnx.get_operator_support()`` lists the operators.
+
+    A model uses ONNX's operator set 13, or the first later one that has all that it needs. AMP's
+    casts are left out. Give no shape for ``AmSoftmax``'s label, and the model has no such input.
 
     Example:
         >>> import tempfile, onnx

@@ -53,7 +53,8 @@ class AdaFace(MarginSoftmaxLoss):
 
     In training mode, each call first moves ``mean`` and ``std`` towards those of the batch's
     lengths. Ignored rows do not count, a batch with a length that is not finite moves neither, and
-    a single row moves only the mean.
+    a single row moves only the mean. The starting deviation takes about 460 steps to fade to a
+    hundredth, and while it dominates the head acts as CosFace.
 
     Args:
         num_classes: The number of classes.

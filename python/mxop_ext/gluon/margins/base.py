@@ -188,7 +188,12 @@ class Margin:
     """The base of all margins. Pass one as ``margin`` to :class:`MarginSoftmaxLoss`.
 
     A subclass overrides :meth:`terms`. Its attributes are its settings, and the one named
-    ``margin`` is what ``head.margin`` reads and assigns.
+    ``margin`` is what ``head.margin`` reads and assigns. The head prints them, and ranks check that
+    theirs agree. The head's own m1 multiplies that of the terms, and its m2 and m3 are added.
+
+    :meth:`Batch.noise` and :meth:`Batch.follow` also work in an exported graph, in a ``foreach``
+    loop and under ``MXNET_BACKWARD_DO_MIRROR``. Like ``Dropout``, they fail in a ``foreach`` under
+    ``Module``, which never tells the loop's body that it is training.
 
     Example:
         >>> import dataclasses

@@ -27,7 +27,8 @@ class _Gaussian(Margin):
 class ElasticFace(MarginSoftmaxLoss):
     """A Gaussian margin, drawn anew for each sample (Boutros et al., arXiv 2109.09416).
 
-    The draws follow ``mx.random.seed``. Outside training mode, every sample gets the mean.
+    The draws follow ``mx.random.seed``. Outside training mode, every sample gets the mean. The
+    paper's "+" forms, which sort the draws by the samples' difficulty, are not offered.
 
     Args:
         num_classes: The number of classes.

@@ -56,7 +56,11 @@ class MagFace(MarginSoftmaxLoss):
 
     With ``a`` the length clipped to [l_a, u_a], the margin runs linearly from ``l_m`` to ``u_m``,
     and each loss gains ``lambda_g * (1 / a + a / u_a**2)``. Both carry a gradient, which makes the
-    embeddings of easy images long. ``head.margin`` is the array ``(l_m, u_m)``.
+    embeddings of easy images long. ``head.margin`` is the array ``(l_m, u_m)``, and one number sets
+    both.
+
+    Outside the bounds the length gets no gradient, so set them around your embeddings' lengths. A
+    final BatchNorm starts those near the root of their width.
 
     Args:
         num_classes: The number of classes.

@@ -1,1 +1,1 @@
-"""Checkpoints. docs/checkpoints.md says what they hold, and checkpoint-format.md how."""
+"""Checkpoints. docs/checkpoints.md says what they hold, and file-formats.md how."""

@@ -65,22 +65,29 @@ def load_checkpoint(
 
     If the head or the call has ``comm``, every rank must call it, and reads the rows of its own
     classes. It does not matter over which ranks or devices they were split when they were saved.
+    Each rank and context gets its own running statistics back, or the first one's if their number
+    has changed. It needs memory for the new arrays beside the old, but no write permission. Call it
+    after ``amp.init_trainer``, and with a distributed KVStore before the first step.
 
     Args:
         folder: What was passed to :func:`save_checkpoint`. Another job may be saving to it.
         head: Any head, split or not, or another block with a ``weight``. None loads only the
-            backbone, and without one only the result.
+            backbone, and without one only the result. A parameter that the checkpoint lacks keeps
+            its values, with a warning.
         trainer: A trainer or a list of them, with the kinds of optimiser that were saved. Each
             keeps its own learning rate and other settings, as the head keeps its scale and margin.
             A warning names those that were saved with other values. None loads the values alone.
         backbone: Also loads this block, and any other parameter that a trainer has. Their shapes
-            need not be known yet.
+            need not be known yet. Layers are matched by their position, and a ``SymbolBlock``'s
+            parameters by the order of their names.
         names: A distinct string for each of the head's classes. Each class gets what was saved
             under its name. If the checkpoint or the call has no names, classes go by position.
         allow_new_classes: Lets `names` have new ones, and lack saved ones. If neither side has
             names, it lets the head have more classes, which come last. A new class keeps its
             centres and starts with a fresh optimiser's state. If the classes do change and a
-            trainer's schedule has ended, that schedule and its optimiser start afresh.
+            trainer's schedule has ended, that schedule and its optimiser start afresh. It has ended
+            at 95% of its ``max_update``, if the saved step equals that, or without one at a rate of
+            1e-8. To start afresh in any other case, load without the trainer.
         comm: As for :func:`save_checkpoint`. All ranks get the same checkpoint, or none does.
         timeout: How many seconds to wait for another rank. A head with ``comm`` uses its own.
 

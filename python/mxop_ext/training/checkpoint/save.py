@@ -45,12 +45,21 @@ def save_checkpoint(
     If the head or the call has ``comm``, every rank must call it, and all must see the same folder.
     It returns on none of them before the checkpoint can be loaded.
 
+    Only a ``gluon.Constant`` may hold values that are not finite. Only running statistics may
+    differ between ranks: an imported model's, and parameters with ``differentiable=False``.
+
+    Writers take ``flock`` on ``checkpoint.lock``, which has been tested on a local disk only. On a
+    file system without locks, a save warns and goes on. A ``checkpoint.json`` that cannot be read
+    is renamed, not overwritten.
+
     Args:
         folder: Made if it does not exist. Whatever else it holds is left alone.
         head: Any head, split or not, or another block with a ``weight``. All its parameters are
             saved.
         trainer: A trainer or a list of them, whose optimisers' state is saved with each parameter.
-            None saves the values alone.
+            None saves the values alone. With a distributed KVStore, the state is on the servers
+            unless the trainer has ``update_on_kvstore=False``, which MXNet refuses for a head with
+            ``sample_rate``. LBSGD resumes only roughly while it accumulates gradients.
         backbone: Also saves this block, and any other parameter that a trainer has.
         names: A distinct string for each of the head's classes, on all ranks together, such as
             ``FaceFolders.names``. With them, a load finds each class whatever its number is then.
