@@ -1,4 +1,4 @@
-"""Follows docs/dev/adding-an-operator.md in a scratch copy, and runs the contract suite on the result.
+"""Follows docs/dev/adding-an-operator.md in a scratch copy, and tests the result.
 
 It compiles the plugin once more, so CI does not run it.
 """

@@ -132,7 +132,9 @@ OTHER_HEADS = {
 def test_tables_of_other_heads(theirs):
     names, target = OTHER_HEADS[theirs]
     (ours,) = re.findall(rf"^\| `{re.escape(theirs)}`.*?\| `(.*?)`", PAGE, re.MULTILINE)
-    head = eval(ours, {**vars(mxop_ext.gluon), "math": math, "classes": CLASSES, "s": SCALE, **names})
+    head = eval(
+        ours, {**vars(mxop_ext.gluon), "math": math, "classes": CLASSES, "s": SCALE, **names}
+    )
     data, weight, label = map(mx.nd.array, _batch())
     head.initialize(mx.init.Constant(weight))
     data.attach_grad()

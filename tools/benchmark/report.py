@@ -114,7 +114,10 @@ def variants_table(rows: list[Row]) -> str:
     peers = _peers_in(rows)
     times = _table(
         ["Variant", OURS, "Plain", "Speed-up", *peers, *["Ratio"] * bool(peers), "Peak MiB"],
-        ([*_against(r, PLAIN), *_times(r, *peers), *[_bold(r.ratio())] * bool(peers), _peaks(r)] for r in rows),
+        (
+            [*_against(r, PLAIN), *_times(r, *peers), *[_bold(r.ratio())] * bool(peers), _peaks(r)]
+            for r in rows
+        ),
     )
     errors = (
         [f"{name}, {row.case.title}", *_errors(row, name)]

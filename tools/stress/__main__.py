@@ -27,7 +27,7 @@ class Check:
 
 
 CHECKS = {
-    "memory": Check("endurance.memory_stays_flat"),
+    "memory": Check("endurance.memory_stays_flat", {"PYTHONMALLOC": "malloc"}),
     "threads": Check("concurrency.python_threads", {"MXNET_CPU_WORKER_NTHREADS": "3"}),
     "contexts": Check("concurrency.two_contexts"),
     "fork": Check("concurrency.forking_loader"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import itertools
@@ -41,10 +42,20 @@ def _takes_any_batch(step: Callable[[int], None]) -> bool:
     return not errors
 
 
-def _resident_bytes() -> int:
+class _MallocInfo(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def _allocated_bytes() -> int:
+    """The resident size would also count the free gaps between them, which settle only slowly."""
     mx.nd.waitall()
     gc.collect()
-    return memory_in_use()[1]
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = _MallocInfo
+    _, _, _, _, mapped, _, _, in_heaps, _, _ = mallinfo2().counts
+    return mapped + in_heaps
 
 
 def memory_stays_flat() -> str:
@@ -56,12 +67,15 @@ def memory_stays_flat() -> str:
             jobs += [_operator_step(record, example, flags) for flags in HYBRIDIZE]
         else:
             assert example is not record.examples[0], f"{record.operator} would be left out"
-    rows, resident = np.random.default_rng(0).integers(1, MOST_ROWS + 1, STEPS), []
+    rows, allocated = np.random.default_rng(0).integers(1, MOST_ROWS + 1, STEPS), []
     for index, job in zip(range(STEPS), itertools.cycle(jobs)):
         job(int(rows[index]))
         if (index + 1) % WARM_UP == 0:
-            resident.append(_resident_bytes())
-    sizes = ", ".join(f"{size / 2**20:.1f}" for size in resident)
-    report = f"{STEPS:,} steps over {len(jobs)} cases; MiB resident after each {WARM_UP:,}: {sizes}"
-    assert resident[-1] - resident[0] < MOST_GROWTH, report
+            allocated.append(_allocated_bytes())
+    sizes = ", ".join(f"{size / 2**20:.1f}" for size in allocated)
+    report = (
+        f"{STEPS:,} steps over {len(jobs)} cases; MiB allocated after each {WARM_UP:,}: {sizes}; "
+        f"{memory_in_use()[1] >> 20} resident"
+    )
+    assert allocated[-1] - allocated[0] < MOST_GROWTH, report
     return report
