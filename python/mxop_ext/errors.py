@@ -6,8 +6,8 @@ import mxnet as mx
 class BatchError(mx.MXNetError):
     """The labels are bad, or a head's arguments have a wrong kind or shape.
 
-    Nothing has changed, so a loop can drop the batch. Any other ``MXNetError`` may be a failure of
-    the model or of a device, which the next batch would meet too.
+    The head has not changed, so a loop can drop the batch. Any other ``MXNetError`` may be a
+    failure of the model or of a device, which the next batch would meet too.
 
     Example:
         >>> head = mxop_ext.gluon.ArcFace(10)

@@ -56,6 +56,7 @@ class MarginSoftmaxLoss(mx.gluon.HybridBlock):
             with, and running statistics on the first.
         comm: An mpi4py communicator over whose ranks the classes are split. Every rank must make
             the head, call it with its own rows and run the backward pass, in the same order.
+            So they must for ``topk`` and ``logits``.
             All name equally many ``devices``. A rank may have no rows under ``mx.np_shape()``;
             otherwise give it one with ``ignore_label``. ``initialize`` reseeds MXNet's generator
             from its next number, so that shards differ under one seed. Messages go over a duplicate

@@ -118,7 +118,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", arguments.size, "HxW", about)
     about = "images that may be skipped; by default about 1%%, or any of those held in memory"
     add("--max-damaged", whole, "N", about)
-    add("--backbone", str, "MODEL", "an exported model, or a name such as resnet50_v2")
+    add(
+        "--backbone",
+        str,
+        "MODEL",
+        "an exported model, or a name such as resnet50_v2; by default a small CNN",
+    )
     add("--start-from", Path, "PATH", "a run, or a file with fc7_weight", default=None)
     about = "train the head alone; the running statistics stay too"
     parser.add_argument("--freeze-backbone", action=argparse.BooleanOptionalAction, help=about)
@@ -135,7 +140,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weight-decay", arguments.not_negative, "D", "of all parameters")
     add("--max-norm", arguments.not_negative, "N", "of the gradient; 0 clips nothing")
     add("--precision", str.lower, "NAME", "on GPUs: %(choices)s", choices=("mixed", "float32"))
-    add("--seed", whole, "N", "fixes the initial weights and all draws")
+    add("--seed", whole, "N", "fixes the initial weights and all draws (default: 0)")
     add("--checkpoint-every", count, "STEPS", "between saves; the last step saves too")
     add("--verify-every", count, "STEPS", "by default a tenth of all, and at most 2000")
     add("--gpus", arguments.gpus, "0,1", "by default the CPU", default=[])

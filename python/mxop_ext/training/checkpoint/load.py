@@ -81,7 +81,9 @@ def load_checkpoint(
             need not be known yet. Layers are matched by their position, and a ``SymbolBlock``'s
             parameters by the order of their names.
         names: A distinct string for each of the head's classes. Each class gets what was saved
-            under its name. If the checkpoint or the call has no names, classes go by position.
+            under its name: its centres, their optimiser's state, and its rows of any other
+            parameter of the head, such as its margin. If the checkpoint or the call has no names,
+            classes go by position.
         allow_new_classes: Lets `names` have new ones, and lack saved ones. If neither side has
             names, it lets the head have more classes, which come last. A new class keeps its
             centres and starts with a fresh optimiser's state. If the classes do change and a
