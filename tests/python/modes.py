@@ -1,8 +1,9 @@
 """Runs one function forward and backward in each of MXNet's execution modes.
 
 A mode takes the function, its NumPy inputs, each input's grad_req and the outputs' gradients (None
-for an output that is left unused). It runs STEPS steps, so that cached graphs are reused, starting
-from gradient buffers full of INITIAL_GRAD. It returns the outputs and each input's gradient buffer.
+for an output that is left unused). It runs STEPS steps, so that cached graphs are reused and
+gradients add up, starting from gradient buffers full of INITIAL_GRAD. It returns the outputs and
+each input's gradient buffer.
 """
 
 import functools
@@ -62,26 +63,34 @@ class Block(mx.gluon.HybridBlock):
             return self.function(*inputs)
 
 
-def imperative(function, inputs, requests, output_grads, convert=to_nd):
+def _steps(count, function, inputs, requests, output_grads, convert=to_nd):
     arrays = [convert(array) for array in inputs]
     for array, request in zip(arrays, requests):
         if request != "null":
             array.attach_grad(request)
             _fill(array.grad.as_nd_ndarray())
-    for _ in range(STEPS):
+    for _ in range(count):
         with mx.autograd.record():
             outputs = as_list(function(*arrays))
         assert all(type(output) is type(arrays[0]) for output in outputs)
         used = [(o, convert(g)) for o, g in zip(outputs, output_grads) if g is not None]
         mx.autograd.backward(*map(list, zip(*used)))
     grads = [None if r == "null" else a.grad.asnumpy() for a, r in zip(arrays, requests)]
-    return [output.asnumpy() for output in outputs], grads
+    outputs = [output.asnumpy() for output in outputs]
+    assert all(a.asnumpy().tobytes() == given.tobytes() for a, given in zip(arrays, inputs))
+    return outputs, grads
+
+
+def imperative(function, inputs, requests, output_grads, convert=to_nd):
+    """One step is enough without a sum, since no graph is kept and the inputs must not change."""
+    count = STEPS if "add" in requests else 1
+    return _steps(count, function, inputs, requests, output_grads, convert)
 
 
 def hybridized(function, *arguments, convert=to_nd, **flags):
     block = Block(function)
     block.hybridize(**flags)
-    return imperative(block, *arguments, convert=convert)
+    return _steps(STEPS, block, *arguments, convert=convert)
 
 
 def _to_np(array):
@@ -106,7 +115,7 @@ def exported(function, inputs, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         block.export(f"{folder}/model")
         imported = mx.gluon.SymbolBlock.imports(f"{folder}/model-symbol.json", names)
-    return imperative(functools.partial(_with_numpy_arrays, imported), inputs, *arguments)
+    return _steps(STEPS, functools.partial(_with_numpy_arrays, imported), inputs, *arguments)
 
 
 def _variables(inputs):

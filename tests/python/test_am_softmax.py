@@ -88,7 +88,7 @@ def test_output_past_mxnets_limit_is_refused():
 @pytest.mark.kernel
 def test_verbose_logs_the_gradient_norms(capfd):
     inputs = RECORD.inputs(RECORD.examples[0])
-    _, grads = modes.imperative(
+    _, grads = modes.hybridized(
         lambda *arrays: mxop_ext.am_softmax(*arrays, num_hidden=4, verbose=modes.STEPS, eps=9.0),
         inputs,
         ["write", "write", "null"],
