@@ -13,7 +13,7 @@ import pytest
 
 import checks
 import modes
-from contract_cases import each, each_dtype, each_mode, each_record, first_example
+from contract_cases import each, each_dtype, each_record, first_example
 
 # Not the first, which a forgotten ordinal would choose too.
 on_second_gpu = pytest.mark.parametrize("gpu", controls.GPUS[1:], indirect=True, ids=["gpu1"])
@@ -28,9 +28,15 @@ def check(record, inputs, options, mode="imperative", request="write", **argumen
     checks.check(record, inputs, options, mode, requests_for(record, request), **arguments)
 
 
-@each_mode
+@pytest.mark.parametrize(
+    ("mode", "gpu"),
+    [("imperative", controls.GPUS[0]), *((mode, controls.GPUS[1]) for mode in modes.MODES)],
+    indirect=["gpu"],
+    ids=str,
+)
 @each_record
 def test_values_and_gradients_in_each_mode(record, mode, gpu):
+    """The first GPU shows what an operator keeps from one to the other, in any mode alike."""
     for request in ("write", "add"):
         check(record, *first_example(record), mode, request)
 

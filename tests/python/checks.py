@@ -38,6 +38,23 @@ def central_differences(function, arrays, index, step=1e-6):
     return np.stack(columns, axis=-1).reshape(columns[0].shape + arrays[index].shape)
 
 
+def assert_slopes_match(gradient, function, arrays, index, step=1e-6):
+    """Compares the gradient of function(arrays) by arrays[index] with central differences.
+
+    All elements move at once, each by at least `step`. So one wrong element shows at its full size,
+    as it would by itself, and several cannot cancel in each of the random directions.
+    """
+    rng, shape = np.random.default_rng(3), arrays[index].shape
+    assert gradient.shape == shape
+    for direction in rng.uniform(1, 2, (3, *shape)) * rng.choice([-1, 1], (3, *shape)):
+        ahead, behind = (
+            function([*arrays[:index], arrays[index] + move * direction, *arrays[index + 1 :]])
+            for move in (step, -step)
+        )
+        error = np.sum(gradient * direction) - (ahead - behind) / (2 * step)
+        assert abs(error) <= 1e-6 * np.max(np.abs(gradient), initial=1)
+
+
 def assert_matches_differences(got, differences):
     # A step of 1e-6 leaves a rounding error of 1e-10 times the function's size, which is below 1e3.
     scale = max(1, np.max(np.abs(differences)))

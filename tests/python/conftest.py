@@ -1,3 +1,4 @@
+import gc
 import os
 
 import mxnet as mx
@@ -22,6 +23,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "kernel: runs again for each instruction set and thread count, and sanitized"
     )
+    config.addinivalue_line("markers", "once: would prove nothing more on the emulator")
     config.addinivalue_line("markers", "slow: left to `tools/run test-slow`")
 
 
@@ -32,6 +34,17 @@ def pytest_sessionstart():
         threads = int(os.environ.get("OMP_NUM_THREADS", info.threads))
         if (info.isa, info.threads) != (isa, threads):
             raise pytest.UsageError(f"asked for {isa} and {threads} threads, but this is {info}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and the test cases last to the end, so no search for garbage need visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _device():

@@ -2,12 +2,10 @@
 
 import pytest
 
-import modes
 from records import RECORDS
 
 each_record = pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
-each_mode = pytest.mark.parametrize("mode", modes.MODES)
 
 WITHOUT_RECORD = {
     "_mxop_accumulate": "takes a sparse array, and computes nothing",

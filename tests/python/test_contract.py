@@ -12,11 +12,21 @@ import checks
 import modes
 import mxop_ext
 import registry
-from contract_cases import WITHOUT_RECORD, each, each_dtype, each_mode, each_record, first_example
+from contract_cases import WITHOUT_RECORD, each, each_dtype, each_record, first_example
 from mxop_ext._mxnet.operators import operator_function
 from records import RECORDS
 
 pytestmark = pytest.mark.contract
+
+# A mode changes no kernel. The emulator's run is also the bridge's under ASan, for which it takes
+# the two modes that plan their memory ahead.
+each_mode = pytest.mark.parametrize(
+    "mode",
+    [
+        mode if mode in ("static_shape", "executor") else pytest.param(mode, marks=pytest.mark.once)
+        for mode in modes.MODES
+    ],
+)
 
 
 def combinations(requests, count):
@@ -56,6 +66,7 @@ def test_huge_batches(record, case):
     checks.check(record, record.inputs(case, "float32"), case.options, epsilons=case.epsilons)
 
 
+@pytest.mark.once  # It checks the reference, with which the other tests compare each kernel.
 @each("examples", lambda _, example: example.true_gradient and not example.large)
 def test_gradients_match_finite_differences(record, case):
     inputs = record.inputs(case)
@@ -67,8 +78,7 @@ def test_gradients_match_finite_differences(record, case):
         return sum(np.sum(o * g) for o, g in zip(outputs, output_grads) if g is not None)
 
     for index in set(range(record.differentiable)) - set(record.constants):
-        differences = checks.central_differences(weighted_sum, inputs, index)
-        checks.assert_matches_differences(grads[index], differences)
+        checks.assert_slopes_match(grads[index], weighted_sum, inputs, index)
 
 
 @each_mode
@@ -292,8 +302,7 @@ def test_second_order_matches_differences_of_the_first(record, case, used):
     arrays, grads = first_gradients(values, create_graph=True)
     mx.autograd.backward(grads, list(map(modes.to_nd, directions)))
     for index, array in enumerate(arrays):
-        differences = checks.central_differences(weighted_sum, values, index)
-        checks.assert_matches_differences(array.grad.asnumpy(), differences)
+        checks.assert_slopes_match(array.grad.asnumpy(), weighted_sum, values, index)
 
 
 @each("empty_examples", lambda record, _: record.second_order)
