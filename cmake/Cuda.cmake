@@ -100,6 +100,7 @@ function(mxop_add_cuda_sources target)
   target_sources(${target} PRIVATE ${ARGN})
   # After mxop_options, whose sanitizers it adds to.
   target_link_libraries(${target} PRIVATE mxop_options mxop_device_code)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF) # Their private names clash.
   if(MXOP_CUDA_EMULATOR)
     set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -xc++)
   else()

@@ -24,6 +24,8 @@ function(mxop_add_operator name)
   file(GLOB_RECURSE graph_sources CONFIGURE_DEPENDS "${folder}/*_graph.cc")
   file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS "${folder}/*_cpu.cc")
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS "${folder}/*.cu")
+  # For a unity build: each operator gives its private parts the same names, such as kForward.
+  set_source_files_properties(${definitions} ${cpu_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
   # An operator without CUDA kernels may use the bridge, and the standalone host has no use for it.
   if(cuda_sources)

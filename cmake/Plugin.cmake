@@ -4,6 +4,8 @@ file(GLOB bridge_sources CONFIGURE_DEPENDS src/bridge/*.cc)
 add_library(mxop_host OBJECT ${bridge_sources})
 mxop_compile_as_host_code(mxop_host)
 target_precompile_headers(mxop_host REUSE_FROM mxop_definitions)
+# tests/cuda/emulate_gpu.cc wraps Register, which the linker does only for calls between two objects.
+set_source_files_properties(src/bridge/registration.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The entry points that mx.library.load looks for. It is MXNet's file, so its warnings are not ours.
 add_library(mxop_lib_api OBJECT "${MXNET_LIB_API}")

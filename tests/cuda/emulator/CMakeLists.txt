@@ -1,7 +1,7 @@
 # The CUDA emulator. Its own bookkeeping is not what the sanitizers are there to check. It is a shared
 # library so that the plugin, the stubs under MXNet and the tests all see the same GPUs.
 add_library(mxop_emulator SHARED devices.cc fiber.cc memory.cc product.cc runtime.cc scheduler.cc)
-set_target_properties(mxop_emulator PROPERTIES CXX_VISIBILITY_PRESET default)
+set_target_properties(mxop_emulator PROPERTIES CXX_VISIBILITY_PRESET default UNITY_BUILD OFF)
 target_include_directories(mxop_emulator PUBLIC .)
 target_compile_options(mxop_emulator PRIVATE -O2 -fno-semantic-interposition ${MXOP_WARNINGS})
 target_link_options(mxop_emulator PRIVATE LINKER:-Bsymbolic
