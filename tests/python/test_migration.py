@@ -143,5 +143,5 @@ def test_tables_of_other_heads(theirs):
         logits = _logits(mx.nd, data, weight, label, target)
         expected = mx.gluon.loss.SoftmaxCrossEntropyLoss()(logits, label)
     assert_close(loss.asnumpy(), expected.asnumpy(), EPSILONS)
-    got, wanted = (mx.autograd.grad(one, [data])[0].asnumpy() for one in (loss, expected))
-    assert_close(got, wanted, EPSILONS)
+    got, wanted = (mx.autograd.grad(one, [data], retain_graph=True)[0] for one in (loss, expected))
+    assert_close(got.asnumpy(), wanted.asnumpy(), EPSILONS)
