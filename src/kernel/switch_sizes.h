@@ -59,9 +59,8 @@ inline constexpr Index kLargestUnhalved = 16;
 inline constexpr Index kLargestInTeams = 96;
 // Of those, a batch of b goes to cuSOLVER, one by one, if each has b^2 times this many rows. The
 // blocked algorithms give each matrix one thread block for its panels, so they take hardly longer
-// for a batch than for one. On an H200, one QR with its gradient took 1.5 times as long as with
-// PyTorch's cuSOLVER at 512 rows, and 2.9 times at 4,096: roughly the root of the rows over this
-// number. LU has the same panels, and no measurement of its own.
+// for a batch than for one. On an H200 the two routes meet there for a QR of 4,096 rows. For an
+// inverse of 1,024 rows, cuSOLVER would still be faster for a few more matrices.
 inline constexpr Index kShortestForSolver = 256;
 // Products above this side go to cuBLAS, if a call has this many multiply-adds.
 inline constexpr Index kLargestWithoutBlas = 8, kWorthABlasCall = 1 << 17;
