@@ -225,9 +225,17 @@ def _as_graph(call: Case) -> Case:
     return {**kept, "graph": graph, "numpy": True, "runner": "executor"}
 
 
+def _lacks_a_state(node: Case) -> bool:
+    """Returns whether the node's inputs end before its operator's last auxiliary state."""
+    optional = sum(node["attrs"].get(name, "None") != "None" for name in ("momentum", "beta2"))
+    needed = {"_mxop_follow": 1, "_mxop_update": 2 + optional}
+    return len(node["inputs"]) < needed.get(node["op"], 0)
+
+
 def _mutate_graph(rng: random.Random, case: Case) -> None:
     """Keeps each output's index in range, and each auxiliary state. MXNet crashes otherwise."""
     graph, choice = case["graph"], rng.randrange(12)
+    before = copy.deepcopy(graph)
     *variables, node = graph["nodes"]
     if choice <= 1:
         _mutate_options(rng, node["op"], node["attrs"])
@@ -255,8 +263,8 @@ def _mutate_graph(rng: random.Random, case: Case) -> None:
     else:
         runner = rng.choice(["executor", "static_alloc", "is_dynamic"])
         case.update(runner=runner, numpy=rng.random() < 0.7, training=rng.random() < 0.7)
-    if node["op"] == "_mxop_follow" and not node["inputs"]:  # The first is its state.
-        node["inputs"] = [[0, 0, 0]]
+    if _lacks_a_state(node):
+        case["graph"] = before
 
 
 def _search(
